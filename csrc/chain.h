@@ -1,0 +1,150 @@
+// What a kernel is asked to do: a chain of layers, its input and where the results go.
+//
+// A *row* is an index on axis 0 of the input. It holds one feature vector for each *position* (a
+// token, a pixel), and each such vector is a *point*. An *instance* is one sample of one point.
+#pragma once
+
+#include <cstdint>
+
+#include "activations.h"
+#include "philox.h"
+#include "portable.h"
+
+namespace mcdrop {
+
+// A Job is passed to CUDA by value, so these keep it below the 4 KiB of kernel parameters.
+constexpr int kMaxLayers = 24;
+constexpr int kMaxSteps = 96;
+// Keeps every index within a tile, and every byte offset within a weight's row, inside an int.
+constexpr int kMaxWidth = 1 << 22;
+
+enum class Dtype : int { float32, bfloat16, float16 };
+enum class Output : int { identity, softmax, sigmoid };
+
+struct Bfloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
+
+MCDROP_INLINE constexpr int element_bytes(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+
+// Calls `body` with a value of the dtype's element type.
+template <class Body>
+inline void with_element(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::float32:
+      return body(float{});
+    case Dtype::bfloat16:
+      return body(Bfloat16{});
+    case Dtype::float16:
+      return body(Float16{});
+  }
+}
+
+// A dropout or an activation.
+struct Step {
+  Site site;  // a threshold of zero marks an activation
+  Activation activation;
+  float value;  // a dropout's rescale, or the activation's parameter
+
+  MCDROP_INLINE bool is_dropout() const { return site.threshold != 0; }
+};
+
+// Steps `first` up to `last` of a chain.
+struct Span {
+  int first, last;
+};
+
+struct Layer {
+  const void* weight;  // [outputs, inputs]
+  const void* bias;    // [outputs], or null
+  int inputs, outputs;
+  Span after;
+};
+
+struct Chain {
+  Dtype dtype;  // of the weights and biases
+  int inputs;
+  Span entry;  // before the first layer
+  int layer_count;
+  Layer layers[kMaxLayers];
+  Step steps[kMaxSteps];
+
+  MCDROP_INLINE int outputs() const {
+    return layer_count ? layers[layer_count - 1].outputs : inputs;
+  }
+};
+
+// Until a point's last sample is in, `std` holds its sum of squared deviations and `information`
+// its samples' mean entropy. So a kernel needs no memory of its own for the running moments.
+struct Results {
+  float *mean, *std, *optimistic, *pessimistic;  // [points, outputs]
+  float *entropy, *information;  // softmax: [points]; sigmoid: [points, outputs]; identity: null
+  float* draws;                  // [samples, points, outputs]; if given, the rest are null
+};
+
+// The instances that go through the chain together, numbered point by point.
+struct Tile {
+  int64_t first_point;
+  int points, first_sample, samples;
+
+  MCDROP_INLINE int instances() const { return points * samples; }
+};
+
+struct Job {
+  Chain chain;
+  const void* input;  // [points, inputs]
+  Dtype input_dtype;
+  Output output;
+  int64_t points, positions;
+  int samples;
+  uint32_t row_offset;
+  bool shared_masks;
+  float margin;          // z / sqrt(samples)
+  const uint64_t* seed;  // on the job's device, so that a replayed graph sees a new one
+  Results results;
+
+  MCDROP_INLINE Identity<uint32_t> identity(int64_t point, int sample) const {
+    const int64_t row = positions == 1 ? point : point / positions;
+    return {uint32_t(sample), shared_masks ? 0 : uint32_t(row) + row_offset,
+            uint32_t(point - row * positions)};
+  }
+
+  // Whether the tile holds its points' last samples.
+  MCDROP_INLINE bool ends_with(const Tile& tile) const {
+    return tile.first_sample + tile.samples == samples;
+  }
+};
+
+// Cuts a job into tiles: blocks of points, each with its samples in rounds.
+struct Tiling {
+  int points, samples;
+
+  MCDROP_INLINE int64_t blocks(const Job& job) const {
+    return ceil_div<int64_t>(job.points, points);
+  }
+  MCDROP_INLINE int rounds(const Job& job) const { return ceil_div(job.samples, samples); }
+  MCDROP_INLINE Tile tile(const Job& job, int64_t block, int round) const {
+    const int64_t first_point = block * points;
+    const int first_sample = round * samples;
+    return {first_point, int(least<int64_t>(points, job.points - first_point)), first_sample,
+            least(samples, job.samples - first_sample)};
+  }
+};
+
+// Hands out aligned pieces of one allocation. With a null base it only measures them.
+struct Arena {
+  char* base;
+  int64_t bytes = 0;
+
+  template <class T>
+  MCDROP_INLINE T* take(int64_t count) {
+    const int64_t offset = bytes;
+    bytes += round_up<int64_t>(count * sizeof(T), 128);
+    return base ? reinterpret_cast<T*>(base + offset) : nullptr;
+  }
+};
+
+}  // namespace mcdrop

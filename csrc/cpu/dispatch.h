@@ -1,0 +1,36 @@
+// Chooses among the builds of the CPU kernel at run time.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernel.h"
+
+namespace mcdrop::cpu {
+
+struct InstructionSet {
+  std::string_view name;
+  Kernel* run;
+};
+
+// Those that this machine can run, fastest first.
+inline std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("popcnt");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512", run_avx512});
+  }
+  if (avx2) sets.push_back({"avx2", run_avx2});
+#endif
+#if defined(__aarch64__)
+  sets.push_back({"neon", run_neon});
+#else
+  sets.push_back({"baseline", run_baseline});
+#endif
+  return sets;
+}
+
+}  // namespace mcdrop::cpu

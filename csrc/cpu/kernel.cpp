@@ -1,0 +1,130 @@
+// The CPU kernel. Built once per instruction set, with MCDROP_KERNEL as the name of its entry.
+#include "kernel.h"
+
+#include <omp.h>
+
+#include <cstdlib>
+
+#include "first_layer.h"
+#include "plan.h"
+#include "products.h"
+#include "statistics.h"
+#include "workspace.h"
+
+namespace mcdrop::cpu {
+namespace {
+
+// Takes one tile from its inputs to its moments.
+void run_tile(const Worker& worker) {
+  const Chain& chain = worker.job.chain;
+  const Activations* buffers = worker.shared.buffers;
+  const auto input_of = [&](int next, int width, Span steps) {
+    return Target{buffers[next % 2], width, steps,
+                  next < chain.layer_count && may_skip(chain.layers[next])};
+  };
+  const bool expand = worker.plan.method == Method::expand;
+  identify_instances(worker);
+  if (expand) expand_inputs(worker, input_of(0, chain.inputs, chain.entry));
+  for (int index = 0; index < chain.layer_count; ++index) {
+    const Layer& layer = chain.layers[index];
+    const Target target = input_of(index + 1, layer.outputs, layer.after);
+    if (index == 0 && !expand) {
+      multiply_shared(worker, layer, target);
+    } else {
+      multiply(worker, layer, buffers[index % 2], target);
+    }
+  }
+  reduce(worker, buffers[chain.layer_count % 2], buffers[(chain.layer_count + 1) % 2]);
+}
+
+template <class Memory>
+int64_t bytes_of(const Job& job, const Plan& plan) {
+  Arena arena{nullptr};
+  Memory(arena, job, plan);
+  return arena.bytes;
+}
+
+bool run(const Job& job, int threads, Method method) {
+  const Plan plan = make_plan(job, threads, method);
+  const int64_t tile_bytes = bytes_of<TileMemory>(job, plan);
+  const int64_t thread_bytes = bytes_of<ThreadMemory>(job, plan);
+  const int teams = plan.threads / plan.team;
+  char* memory =
+      static_cast<char*>(aligned_alloc(128, teams * tile_bytes + plan.threads * thread_bytes));
+  if (!memory) return false;
+
+  const auto work = [&](int thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    Arena shared{memory + thread / plan.team * tile_bytes};
+    Arena own{memory + teams * tile_bytes + thread * thread_bytes};
+    Worker worker{job, plan, *job.seed, {plan.team}, {shared, job, plan}, {own, job, plan}, {}};
+    const auto run_block = [&](int64_t block) {
+      for (int round = 0; round < plan.tiling.rounds(job); ++round) {
+        worker.tile = plan.tiling.tile(job, block, round);
+        run_tile(worker);
+      }
+    };
+    const int64_t blocks = plan.tiling.blocks(job);
+    if (teams == 1) {
+      for (int64_t block = 0; block < blocks; ++block) run_block(block);
+    } else {
+#pragma omp for schedule(dynamic) nowait
+      for (int64_t block = 0; block < blocks; ++block) run_block(block);
+    }
+  };
+  if (plan.threads == 1) {
+    work(0);
+  } else {
+#pragma omp parallel num_threads(plan.threads)
+    work(omp_get_thread_num());
+  }
+  free(memory);
+  return true;
+}
+
+// The number of layers before the first dropout, and the index of that dropout.
+struct Prefix {
+  int layers, step;
+};
+
+Prefix find_prefix(const Chain& chain) {
+  for (int layers = 0; layers <= chain.layer_count; ++layers) {
+    const Span span = layers ? chain.layers[layers - 1].after : chain.entry;
+    for (int step = span.first; step < span.last; ++step) {
+      if (chain.steps[step].is_dropout()) return {layers, step};
+    }
+  }
+  return {0, 0};
+}
+
+}  // namespace
+
+// What comes before the first dropout is a job of its own, with one sample.
+bool MCDROP_KERNEL(const Job& job, int threads, Method method) {
+  const auto [layers, step] = find_prefix(job.chain);
+  if (step == 0 && layers == 0) return run(job, threads, method);
+
+  Job once = job, sampled = job;
+  once.chain.layer_count = layers;
+  Span& cut = layers ? once.chain.layers[layers - 1].after : once.chain.entry;
+  sampled.chain.entry = {step, cut.last};
+  cut.last = step;
+  sampled.chain.inputs = once.chain.outputs();
+  sampled.chain.layer_count -= layers;
+  for (int i = 0; i < sampled.chain.layer_count; ++i) {
+    sampled.chain.layers[i] = job.chain.layers[layers + i];
+  }
+
+  float* features = static_cast<float*>(malloc(job.points * sampled.chain.inputs * sizeof(float)));
+  once.samples = 1;
+  once.output = Output::identity;
+  once.results = {};
+  once.results.draws = features;
+  sampled.input = features;
+  sampled.input_dtype = Dtype::float32;
+  const bool done = features && run(once, threads, method) && run(sampled, threads, method);
+  free(features);
+  return done;
+}
+
+}  // namespace mcdrop::cpu

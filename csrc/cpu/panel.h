@@ -1,0 +1,131 @@
+// What all products share: how a layer is cut into parts, and how weights reach L1.
+//
+// Weights are read where the module keeps them, on every call, so nothing can go stale.
+#pragma once
+
+#include "steps.h"
+#include "transpose.h"
+#include "workspace.h"
+
+namespace mcdrop::cpu {
+namespace {
+
+// Some outputs of a layer, for some groups of the tile: what one thread computes in one go.
+struct Part {
+  const Worker& worker;
+  const Layer& layer;
+  const Target& target;
+  Range outputs, groups, instances;
+  int vectors;
+  Floats bias[kPanelVectors];
+
+  Part(const Worker& worker, const Layer& layer, const Target& target, Range words, Range groups)
+      : worker(worker),
+        layer(layer),
+        target(target),
+        outputs{words.first * kWordUnits, least(words.last * kWordUnits, layer.outputs)},
+        groups(groups),
+        instances(worker.instances(groups)),
+        vectors(ceil_div(outputs.size(), kLanes)),
+        bias{} {
+    if (layer.bias) read_elements(dtype(), layer.bias, outputs.first, outputs.size(), bias);
+  }
+
+  MCDROP_INLINE Dtype dtype() const { return worker.job.chain.dtype; }
+  MCDROP_INLINE int64_t row_bytes() const { return int64_t(layer.inputs) * element_bytes(dtype()); }
+  MCDROP_INLINE const char* weight(int output, int input) const {
+    return static_cast<const char*>(layer.weight) + output * row_bytes() +
+           input * element_bytes(dtype());
+  }
+
+  // to[input * vectors + vector], for `count` inputs from `first`.
+  void pack(int first, int count, Floats* to) const {
+    for (int output = outputs.first; output < outputs.last; output += kLanes) {
+      const Rows rows = strided_rows(weight(output, first), row_bytes(), outputs.last - output);
+      transpose(dtype(), rows, count, to++, vectors);
+    }
+  }
+
+  // Moves finished totals, a row for each instance, into the target.
+  void emit(const Floats* totals) const {
+    for (int group = groups.first; group < groups.last; ++group, totals += kLanes * vectors) {
+      for (int first = outputs.first; first < outputs.last; first += kWordUnits) {
+        const Rows rows = strided_rows(totals + (first - outputs.first) / kLanes,
+                                       vectors * sizeof(Floats), instances.last - group * kLanes);
+        const int units = round_up(least(kWordUnits, outputs.last - first), 4);
+        transpose(rows, units, target.buffer.at(group, first), 1);
+        apply_steps(worker, target, group, first / kWordUnits);
+      }
+    }
+  }
+};
+
+// Fetches the next panel's weights a few rows at a time, while the present one is in use. A panel
+// is a short piece of many rows, which hardware prefetchers do not follow.
+class Lookahead {
+ public:
+  MCDROP_INLINE Lookahead(const Part& part, int next_input, int steps)
+      : row_(part.weight(part.outputs.first, least(next_input, part.layer.inputs))),
+        stride_(part.row_bytes()),
+        bytes_(least(kBlockUnits, part.layer.inputs - next_input) * element_bytes(part.dtype())),
+        left_(bytes_ > 0 && stride_ * part.layer.outputs > kCachedTileBytes ? part.outputs.size()
+                                                                            : 0),
+        rows_per_step_(ceil_div(left_, steps)) {}
+
+  MCDROP_INLINE void step() {
+    for (int i = 0; i < rows_per_step_ && left_ > 0; ++i, --left_, row_ += stride_) {
+      for (int offset = bytes_ - 1; offset >= 0; offset -= 64)
+        __builtin_prefetch(row_ + offset, 0, 2);
+    }
+  }
+
+ private:
+  const char* row_;
+  int64_t stride_;
+  int bytes_, left_, rows_per_step_;
+};
+
+// Runs body(part) over the whole layer, in parts of up to `most_words` words of outputs.
+template <class Body>
+MCDROP_INLINE void each_part(const Worker& worker, const Layer& layer, const Target& target,
+                             int most_words, Body body) {
+  const int words = ceil_div(layer.outputs, kWordUnits), threads = worker.team.size;
+  int panels = ceil_div(words, most_words), slices = 1;
+  // The parts should come out even among the threads. Narrower panels are a little slower, while
+  // slicing the instances makes each slice pack the same weights again.
+  const int even = round_up(panels, threads);
+  if (even * least(2, most_words) <= words || worker.tile.instances() < 32 * threads) {
+    panels = least(even, words);
+  }
+  if (panels % threads != 0 && panels < 4 * threads) {
+    slices = least(worker.groups(), panels < threads ? ceil_div(threads, panels) : 2);
+  }
+  worker.team.each(panels * slices, [&](int item) {
+    body(Part(worker, layer, target, share(words, panels, item / slices),
+              share(worker.groups(), slices, item % slices)));
+  });
+}
+
+// total = start + the panel rows named by `bits`, each times its input.
+//
+// Every product sums a block of 64 inputs from zero, in order, and then adds it to the total. That
+// keeps rounding errors small, and makes the dense and the sparse product agree to the bit.
+template <int Vectors, int InputStride>
+MCDROP_INLINE void add_rows(uint64_t bits, const float* inputs, const Floats* panel,
+                            const Floats* start, Floats* total) {
+  Floats sums[Vectors] = {};
+  for (; bits != 0; bits &= bits - 1) {
+    const int64_t unit = __builtin_ctzll(bits);
+    const Floats input = splat(inputs[unit * InputStride]);
+    const Floats* row = panel + unit * Vectors;
+    // A base register of its own, since Intel cores split an indexed operand into two operations.
+    asm("" : "+r"(row));
+    MCDROP_UNROLL
+    for (int i = 0; i < Vectors; ++i) sums[i] = multiply_add(input, row[i], sums[i]);
+  }
+  MCDROP_UNROLL
+  for (int i = 0; i < Vectors; ++i) total[i] = start[i] + sums[i];
+}
+
+}  // namespace
+}  // namespace mcdrop::cpu

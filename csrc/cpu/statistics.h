@@ -1,0 +1,157 @@
+// From a tile's logits to the job's results.
+#pragma once
+
+#include "../entropy.h"
+#include "../welford.h"
+#include "math.h"
+#include "transpose.h"
+#include "workspace.h"
+
+namespace mcdrop::cpu {
+namespace {
+
+template <class Body>
+MCDROP_INLINE void each_unit(const Activations& buffer, int group, int width, Body body) {
+  for (int first = 0; first < width; first += kBlockUnits) {
+    Floats* block = buffer.at(group, first);
+    const int units = least(kBlockUnits, width - first);
+    for (int unit = 0; unit < units; ++unit) body(block[unit]);
+  }
+}
+
+// In place. Returns the entropies.
+Floats softmax(const Activations& logits, int group, int classes) {
+  Floats top = *logits.at(group, 0);
+  each_unit(logits, group, classes, [&](Floats& logit) { top = logit > top ? logit : top; });
+  // Summed a block at a time, or the error would grow with the number of classes.
+  SoftmaxSums<Math> sums;
+  for (int first = 0; first < classes; first += kBlockUnits) {
+    Floats* block = logits.at(group, first);
+    SoftmaxSums<Math> part;
+    for (int unit = 0; unit < least(kBlockUnits, classes - first); ++unit) {
+      block[unit] = part.add(block[unit] - top);
+    }
+    sums.total += part.total;
+    sums.weighted += part.weighted;
+  }
+  const Floats scale = 1.0f / sums.total;
+  each_unit(logits, group, classes, [&](Floats& weight) { weight *= scale; });
+  return sums.entropy();
+}
+
+void sigmoid(const Activations& logits, const Activations& entropies, int group, int labels) {
+  for (int label = 0; label < labels; ++label) {
+    const auto [probability, entropy] = bernoulli<Math>(*logits.at(group, label));
+    *logits.at(group, label) = probability;
+    *entropies.at(group, label) = entropy;
+  }
+}
+
+// Calls body(sample, values) for each of a point's samples in order, with `units` units as lanes.
+template <class Body>
+MCDROP_INLINE void each_sample(const Worker& worker, const Activations& buffer, int point,
+                               int first_unit, int units, Body body) {
+  const int first = point * worker.tile.samples, last = first + worker.tile.samples;
+  for (int group = first / kLanes; group * kLanes < last; ++group) {
+    Floats lanes[kLanes];
+    transpose(strided_rows(buffer.at(group, first_unit), sizeof(Floats), units), kLanes, lanes, 1);
+    const int start = group * kLanes;
+    for (int i = greatest(first, start); i < least(last, start + kLanes); ++i) {
+      body(i - first, lanes[i - start]);
+    }
+  }
+}
+
+void reduce_units(const Worker& worker, const Activations& outputs, const Activations& entropies,
+                  int point, int first_unit) {
+  const Job& job = worker.job;
+  const Tile& tile = worker.tile;
+  const Results& results = job.results;
+  const int width = job.chain.outputs(), units = least(kLanes, width - first_unit);
+  const int64_t at = (tile.first_point + point) * width + first_unit;
+  if (results.draws) {
+    each_sample(worker, outputs, point, first_unit, units, [&](int sample, Floats values) {
+      store(results.draws + (tile.first_sample + sample) * job.points * width + at, values, units);
+    });
+    return;
+  }
+
+  Moments<Floats> moments{};
+  each_sample(worker, outputs, point, first_unit, units,
+              [&](int sample, Floats values) { moments.add(values, 1.0f / float(sample + 1)); });
+  if (tile.first_sample) {
+    Moments<Floats> all{load(results.mean + at, units), load(results.std + at, units)};
+    all.merge(float(tile.first_sample), moments, float(tile.samples));
+    moments = all;
+  }
+  store(results.mean + at, moments.mean, units);
+
+  if (job.output == Output::sigmoid) {
+    Floats sum{};
+    each_sample(worker, entropies, point, first_unit, units,
+                [&](int, Floats values) { sum += values; });
+    const Floats earlier = tile.first_sample ? load(results.information + at, units) : Floats{};
+    Floats information = running_mean(earlier, tile.first_sample, sum, tile.samples);
+    if (worker.job.ends_with(tile)) {
+      const Floats entropy = binary_entropy<Math>(moments.mean);
+      information = mutual_information(entropy, information, moments.squares);
+      store(results.entropy + at, entropy, units);
+    }
+    store(results.information + at, information, units);
+  }
+
+  if (!worker.job.ends_with(tile)) return store(results.std + at, moments.squares, units);
+  const auto [std, optimistic, pessimistic] = scores<Math>(moments, float(job.samples), job.margin);
+  store(results.std + at, std, units);
+  store(results.optimistic + at, optimistic, units);
+  store(results.pessimistic + at, pessimistic, units);
+}
+
+void reduce_softmax_entropy(const Worker& worker, int point) {
+  const Tile& tile = worker.tile;
+  const Results& results = worker.job.results;
+  const int64_t at = tile.first_point + point;
+  const float* entropies =
+      reinterpret_cast<const float*>(worker.shared.entropies) + point * tile.samples;
+  double sum = 0;
+  for (int sample = 0; sample < tile.samples; ++sample) sum += entropies[sample];
+  const float earlier = tile.first_sample ? results.information[at] : 0;
+  float information = running_mean(earlier, tile.first_sample, float(sum), tile.samples);
+  if (worker.job.ends_with(tile)) {
+    const int classes = worker.job.chain.outputs();
+    double entropy = 0;
+    Floats spread{};
+    for (int first = 0; first < classes; first += kLanes) {
+      const int64_t from = at * classes + first;
+      entropy += lane_sum(entropy_term<Math>(load(results.mean + from, classes - first)));
+      spread += load(results.std + from, classes - first);
+    }
+    results.entropy[at] = float(entropy);
+    information = mutual_information(float(entropy), information, lane_sum(spread));
+  }
+  results.information[at] = information;
+}
+
+// `spare` is the buffer that the logits are not in.
+void reduce(const Worker& worker, const Activations& logits, const Activations& spare) {
+  const Job& job = worker.job;
+  const int width = job.chain.outputs(), vectors = ceil_div(width, kLanes);
+  if (job.output == Output::softmax) {
+    worker.team.each_small(worker.groups(), [&](int group) {
+      worker.shared.entropies[group] = softmax(logits, group, width);
+    });
+  } else if (job.output == Output::sigmoid) {
+    worker.team.each_small(worker.groups(),
+                           [&](int group) { sigmoid(logits, spare, group, width); });
+  }
+  worker.team.each_small(worker.tile.points * vectors, [&](int item) {
+    reduce_units(worker, logits, spare, item / vectors, item % vectors * kLanes);
+  });
+  if (job.output == Output::softmax && !job.results.draws) {
+    worker.team.each_small(worker.tile.points,
+                           [&](int point) { reduce_softmax_entropy(worker, point); });
+  }
+}
+
+}  // namespace
+}  // namespace mcdrop::cpu

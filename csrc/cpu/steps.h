@@ -1,0 +1,105 @@
+// Dropout and activations, on 32 units of a group at a time while they are in L1.
+#pragma once
+
+#include "../activations.h"
+#include "../philox.h"
+#include "math.h"
+#include "transpose.h"
+#include "workspace.h"
+
+namespace mcdrop::cpu {
+namespace {
+
+void identify_instances(const Worker& worker) {
+  const Tile& tile = worker.tile;
+  int point = 0, sample = 0;  // of the group's first lane
+  for (int group = 0; group < worker.groups(); ++group) {
+    const Words lanes = lane_numbers(EachLane{});
+    Identity<Words> who{};
+    // Each point that reaches into the group claims the lanes from its first sample on.
+    for (int start = -sample;; start += tile.samples, ++point) {
+      const auto one = worker.job.identity(tile.first_point + point, tile.first_sample - start);
+      const auto own = Ints(lanes) >= start;
+      who = {own ? lanes + one.sample : who.sample, own ? splat(one.row) : who.row,
+             own ? splat(one.position) : who.position};
+      sample = kLanes - start;
+      if (sample <= tile.samples) break;
+    }
+    if (sample == tile.samples) sample = 0, ++point;
+    worker.own.identities[group] = who;
+  }
+}
+
+// Where a layer's values go, and what is done to them on the way.
+struct Target {
+  Activations buffer;
+  int width;
+  Span steps;
+  bool mark_live;  // whether a product will read the buffer
+};
+
+void apply_steps(const Worker& worker, const Target& target, int group, int word) {
+  constexpr int kRun = 8;
+  Floats* values = target.buffer.at(group, word * kWordUnits);
+  const int units = least(kWordUnits, target.width - word * kWordUnits);
+  const int padded = round_up(units, kRun);
+  for (int unit = units; unit < padded; ++unit) values[unit] = Floats{};
+
+  for (int index = target.steps.first; index < target.steps.last; ++index) {
+    const Step step = worker.job.chain.steps[index];
+    if (!step.is_dropout()) {
+      for (int unit = 0; unit < padded; unit += kRun) {
+        activate<Math, kRun>(step.activation, step.value, values + unit);
+      }
+      continue;
+    }
+    Words keep = keep_bits<Math>(worker.seed, step.site, worker.own.identities[group], target.width,
+                                 word, splat(unit_bits(target.width, word)));
+    keep <<= kWordUnits - padded;
+    for (int unit = padded; unit > 0; unit -= kRun) {
+      MCDROP_UNROLL
+      for (int i = 1; i <= kRun; ++i, keep += keep) {
+        // A product and not a choice, so that NaN survives being dropped, as it does in torch.
+        values[unit - i] *= Ints(keep) < 0 ? splat(step.value) : Floats{};
+      }
+    }
+  }
+
+  if (!target.mark_live) return;
+  Words live{};
+  for (int unit = padded; unit > 0; unit -= kRun) {
+    Words run{};
+    MCDROP_UNROLL
+    for (int i = 1; i <= kRun; ++i) run += run - Words(values[unit - i] != 0.0f);
+    live = live << kRun | run;
+  }
+  *target.buffer.live_at(group, word) = live & unit_bits(target.width, word);
+}
+
+// Gives every instance its own copy of its point's input.
+void expand_inputs(const Worker& worker, const Target& target) {
+  const Job& job = worker.job;
+  const Tile& tile = worker.tile;
+  const int bytes = element_bytes(job.input_dtype), words = ceil_div(target.width, kWordUnits);
+  const int parts = least(words, ceil_div(worker.team.size, worker.groups()));
+  worker.team.each_small(worker.groups() * parts, [&](int item) {
+    const int group = item / parts;
+    const Range own = share(words, parts, item % parts);
+    int point = group * kLanes / tile.samples, sample = group * kLanes % tile.samples;
+    Rows rows;
+    for (const char*& row : rows.start) {
+      row = static_cast<const char*>(job.input) +
+            ((tile.first_point + point) * target.width + own.first * kWordUnits) * bytes;
+      if (++sample == tile.samples && point + 1 < tile.points) sample = 0, ++point;
+    }
+    for (int word = own.first; word < own.last; ++word) {
+      const int first = word * kWordUnits, units = least(kWordUnits, target.width - first);
+      transpose(job.input_dtype, rows, units, target.buffer.at(group, first), 1);
+      for (const char*& row : rows.start) row += units * bytes;
+      apply_steps(worker, target, group, word);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace mcdrop::cpu

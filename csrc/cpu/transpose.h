@@ -1,0 +1,104 @@
+// Reads memory of any dtype as float32, turning rows into lanes.
+#pragma once
+
+#include "../chain.h"
+#include "vector.h"
+
+namespace mcdrop::cpu {
+namespace {
+
+// The element in the low bits of each lane, as a float.
+MCDROP_INLINE Floats widen(Words bits, float) { return Floats(bits); }
+MCDROP_INLINE Floats widen(Words bits, Bfloat16) { return Floats(bits << 16); }
+MCDROP_INLINE Floats widen(Words bits, Float16) {
+  const Ints size = Ints(bits & 0x7FFFu);
+  const Ints bias = size >= 0x7C00 ? Ints{} + (224 << 23) : Ints{} + (112 << 23);
+  const Floats subnormal = __builtin_convertvector(size, Floats) * 0x1p-24f;
+  const Ints magnitude = size < 0x0400 ? Ints(subnormal) : (size << 13) + bias;
+  return Floats(Words(magnitude) | (bits & 0x8000u) << 16);
+}
+
+template <class Element>
+MCDROP_INLINE uint32_t element_bits(const char* from) {
+  uint32_t bits = 0;
+  __builtin_memcpy(&bits, from, sizeof(Element));
+  return bits;
+}
+
+// Elements `first` to `first + count`, with zeros to the end of the last vector.
+void read_elements(Dtype dtype, const void* from, int64_t first, int count, Floats* to) {
+  with_element(dtype, [&](auto element) {
+    using Element = decltype(element);
+    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint16_t>;
+    typedef Bits Packed __attribute__((vector_size(kLanes * sizeof(Bits))));
+    const char* next = static_cast<const char*>(from) + first * sizeof(Element);
+    for (; count >= kLanes; count -= kLanes, next += sizeof(Packed)) {
+      Packed packed;
+      __builtin_memcpy(&packed, next, sizeof packed);
+      *to++ = widen(__builtin_convertvector(packed, Words), element);
+    }
+    if (count == 0) return;
+    Words bits{};
+    for (int i = 0; i < count; ++i) bits[i] = element_bits<Element>(next + i * sizeof(Element));
+    *to = widen(bits, element);
+  });
+}
+
+// One row for each lane.
+struct Rows {
+  const char* start[kLanes];
+};
+
+// Rows `stride` bytes apart. Lanes past `count` repeat the last row, so they read valid memory.
+MCDROP_INLINE Rows strided_rows(const void* first, int64_t stride, int count) {
+  Rows rows;
+  for (int i = 0; i < kLanes; ++i) {
+    rows.start[i] = static_cast<const char*>(first) + least(i, count - 1) * stride;
+  }
+  return rows;
+}
+
+// Shuffles that stay inside 128 bits, which are the cheap ones on x86.
+template <int Half>
+constexpr int zip_words(int lane) {
+  return lane / 4 * 4 + Half * 2 + lane % 4 / 2 + lane % 2 * kLanes;
+}
+template <int Half>
+constexpr int zip_pairs(int lane) {
+  return lane / 4 * 4 + Half * 2 + lane % 2 + lane % 4 / 2 * kLanes;
+}
+
+// to[k * stride] gets element k of every row, for k below `count`.
+template <class Element = float>
+MCDROP_INLINE void transpose(const Rows rows, int count, Floats* to, int stride) {
+  constexpr int kPerWord = 4 / sizeof(Element);
+  int k = 0;
+  for (; k + 4 * kPerWord <= count; k += 4 * kPerWord) {
+    Words in[4];
+    MCDROP_UNROLL
+    for (int i = 0; i < 4; ++i) in[i] = load_quads(rows.start + i, k * sizeof(Element));
+    const Words a = shuffle<zip_words<0>>(in[0], in[1]), b = shuffle<zip_words<0>>(in[2], in[3]);
+    const Words c = shuffle<zip_words<1>>(in[0], in[1]), d = shuffle<zip_words<1>>(in[2], in[3]);
+    const Words out[4] = {shuffle<zip_pairs<0>>(a, b), shuffle<zip_pairs<1>>(a, b),
+                          shuffle<zip_pairs<0>>(c, d), shuffle<zip_pairs<1>>(c, d)};
+    MCDROP_UNROLL
+    for (int i = 0; i < 4 * kPerWord; ++i, to += stride) {
+      *to = widen(out[i / kPerWord] >> (16 * (i % kPerWord)), Element{});
+    }
+  }
+  for (; k < count; ++k, to += stride) {
+    Words bits;
+    MCDROP_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      bits[i] = element_bits<Element>(rows.start[i] + k * sizeof(Element));
+    }
+    *to = widen(bits, Element{});
+  }
+}
+
+void transpose(Dtype dtype, const Rows& rows, int count, Floats* to, int stride) {
+  with_element(dtype, [&](auto element) { transpose<decltype(element)>(rows, count, to, stride); });
+}
+
+}  // namespace
+}  // namespace mcdrop::cpu

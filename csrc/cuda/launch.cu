@@ -1,0 +1,148 @@
+// The kernels' entries, and all calls to the CUDA runtime.
+#include <cuda_runtime.h>
+
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+#include "launch.h"
+#include "narrow.cuh"
+#include "wide.cuh"
+
+namespace mcdrop::cuda {
+
+// __grid_constant__ lets the kernels index their arguments without a copy in local memory.
+template <class Element, Kernel Size>
+__global__ void __launch_bounds__(kThreads, resident_blocks(Size))
+    narrow_kernel(const __grid_constant__ Job job, const __grid_constant__ Plan plan) {
+  run_narrow<Element, Size>(job, plan);
+}
+
+template <class Element>
+__global__ void __launch_bounds__(kThreads, resident_blocks(Kernel::wide))
+    wide_kernel(const __grid_constant__ Job job, const __grid_constant__ Plan plan,
+                const __grid_constant__ WideMemory memory) {
+  run_wide<Element>(job, plan, memory);
+}
+
+static_assert(sizeof(Job) + sizeof(Plan) + sizeof(WideMemory) <= 4096);
+
+namespace {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // clears it, unless the context is lost
+  throw std::runtime_error(std::string("mcdrop could not ") + action + ": " +
+                           cudaGetErrorString(status));
+}
+
+const void* entry_of(Kernel kernel, Dtype dtype) {
+  const void* entry = nullptr;
+  with_element(dtype, [&](auto element) {
+    using Element = decltype(element);
+    const void* entries[kKernels] = {
+        reinterpret_cast<const void*>(narrow_kernel<Element, Kernel::narrow_64>),
+        reinterpret_cast<const void*>(narrow_kernel<Element, Kernel::narrow_128>),
+        reinterpret_cast<const void*>(wide_kernel<Element>)};
+    entry = entries[int(kernel)];
+  });
+  return entry;
+}
+
+int attribute(cudaDeviceAttr name, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, device), "query the device");
+  return value;
+}
+
+// This module has its own copy of the runtime, but the current device belongs to the driver, so
+// torch sees it too.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_), "query the current device");
+    if (previous_ != device) check(cudaSetDevice(device), "select the device");
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_ = 0;
+};
+
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+}  // namespace
+
+std::string describe_build() {
+  return "CUDA " + version_text(CUDART_VERSION) + " for " MCDROP_CUDA_TARGETS;
+}
+
+std::string obstacle(int device) {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "query the driver");
+  if (driver == 0) return "there is no NVIDIA driver";
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return "mcdrop was built with CUDA " + version_text(CUDART_VERSION) +
+           ", but the driver supports only " + version_text(driver) +
+           "; update the driver, or reinstall mcdrop with an older nvcc on PATH";
+  }
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+  if (major < 8) {
+    return "the kernel needs compute capability 8.0 or later, and this GPU has " +
+           std::to_string(major) + "." +
+           std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, device));
+  }
+  if (!attribute(cudaDevAttrCooperativeLaunch, device)) {
+    return "this GPU's driver mode has no cooperative launch";
+  }
+  return "";
+}
+
+// The first call for a device also lets every kernel use all of its shared memory. Doing so once,
+// and not for each launch, keeps threads with different heads from lowering each other's limit.
+Device limits_of(int device) {
+  static std::mutex mutex;
+  static std::map<int, Device> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(device); found != known.end()) return found->second;
+  const Device limits{attribute(cudaDevAttrMultiProcessorCount, device),
+                      attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+                      attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device)};
+  const DeviceGuard guard(device);
+  for (const Dtype dtype : {Dtype::float32, Dtype::bfloat16, Dtype::float16}) {
+    for (int kernel = 0; kernel < kKernels; ++kernel) {
+      check(cudaFuncSetAttribute(entry_of(Kernel(kernel), dtype),
+                                 cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 limits.shared_per_block),
+            "load its kernels");
+    }
+  }
+  return known[device] = limits;
+}
+
+void launch(const Job& job, const Plan& plan, void* workspace, int device, uintptr_t stream) {
+  const DeviceGuard guard(device);
+  const bool wide = plan.kernel == Kernel::wide;
+  Arena arena{wide ? static_cast<char*>(workspace) : nullptr};
+  WideMemory memory(arena, job.chain, plan);
+  // The runtime reads as many of these as the kernel has parameters.
+  void* arguments[] = {const_cast<Job*>(&job), const_cast<Plan*>(&plan), &memory};
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(plan.blocks);
+  config.blockDim = dim3(kThreads);
+  config.dynamicSmemBytes = plan.shared_bytes;
+  config.stream = reinterpret_cast<cudaStream_t>(stream);
+  config.attrs = &cooperative;
+  config.numAttrs = wide ? 1 : 0;
+  check(cudaLaunchKernelExC(&config, entry_of(plan.kernel, job.chain.dtype), arguments),
+        "launch its kernel");
+}
+
+}  // namespace mcdrop::cuda

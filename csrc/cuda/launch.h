@@ -1,0 +1,22 @@
+// The CUDA kernel's entry points, free of CUDA's own types. Failures throw std::runtime_error.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "plan.h"
+
+namespace mcdrop::cuda {
+
+// Such as "CUDA 13.0 for sm_80, sm_90 and PTX".
+std::string describe_build();
+
+// Why the kernel cannot run on this device, or nothing if it can.
+std::string obstacle(int device);
+
+Device limits_of(int device);
+
+// Queues one kernel on the stream, and does not wait for it.
+void launch(const Job& job, const Plan& plan, void* workspace, int device, uintptr_t stream);
+
+}  // namespace mcdrop::cuda

@@ -1,0 +1,154 @@
+// Tile shapes, and where each buffer lives. The host measures with this what the kernels then use.
+#pragma once
+
+#include "../chain.h"
+
+namespace mcdrop::cuda {
+
+constexpr int kWarpLanes = 32, kWarps = 8, kThreads = kWarps * kWarpLanes;
+
+// One tensor-core operation covers this many instances, outputs and bytes of inputs.
+constexpr int kFragmentRows = 16, kFragmentColumns = 8, kStepBytes = 32;
+// Inputs are taken a slice of two steps at a time, and copied in chunks.
+constexpr int kSliceBytes = 2 * kStepBytes, kChunkBytes = 16;
+
+// A block works on this many instances at a time, in both kernels.
+constexpr int kBlockRows = kWarps * kFragmentRows;
+
+// A narrow kernel keeps a layer's outputs in one warp's registers, so it comes in two sizes.
+enum class Kernel : int { narrow_64, narrow_128, wide };
+constexpr int kKernels = 3;
+MCDROP_INLINE constexpr int narrow_outputs(Kernel kernel) {
+  return kernel == Kernel::narrow_64 ? 64 : 128;
+}
+// As many as the registers allow.
+MCDROP_INLINE constexpr int resident_blocks(Kernel kernel) {
+  return kernel == Kernel::narrow_64 ? 2 : 1;
+}
+// A narrow kernel draws the first layer's input this many units at a time: one mask word for each
+// lane.
+constexpr int kNarrowChunkUnits = kWarpLanes / kFragmentRows * kWordUnits;
+
+// The wide kernel's products come in two widths. A float32 product needs two sets of sums.
+constexpr int kStages = 4, kSmallColumns = 64;
+MCDROP_INLINE constexpr int large_columns(int element_bytes) {
+  return element_bytes == 4 ? 128 : 256;
+}
+
+// Floats, a row for each instance. With a pitch of 8 modulo 32, and the halves of every eight
+// columns swapped in rows 4 to 7, neither sums going in nor fragments coming out meet in a bank.
+struct Sheet {
+  float* values;
+  int pitch;
+
+  static MCDROP_INLINE constexpr int pitch_for(int width) {
+    return round_up(width, kWordUnits) + 8;
+  }
+  MCDROP_INLINE float* at(int row, int column) const {
+    return values + int64_t(row) * pitch + (column ^ (row & 4));
+  }
+};
+
+// Elements, with zeros from the end of each row up to a whole word of units.
+struct Matrix {
+  char* start;
+  int pitch;  // bytes
+
+  MCDROP_INLINE char* at(int row, int byte = 0) const {
+    return start + int64_t(row) * pitch + byte;
+  }
+};
+
+MCDROP_INLINE int padded_bytes(int width, Dtype dtype) {
+  return round_up(width, kWordUnits) * element_bytes(dtype);
+}
+
+// What turns an instance's logits into probabilities.
+struct alignas(16) Normaliser {
+  float top, scale, entropy, unused;
+};
+
+// One piece of a reduction that is spread over several warps.
+struct alignas(16) Piece {
+  uint32_t words[4];
+};
+
+struct Product {
+  bool large;
+  int splits;  // of the inputs among blocks
+};
+
+struct Plan {
+  Kernel kernel;
+  int blocks, shared_bytes;
+  int64_t workspace_bytes;
+  Tiling tiling;
+  int capacity;  // instances that the workspace holds
+  Product products[kMaxLayers];
+};
+
+// Shared memory of the narrow kernel. The weights of all layers follow it, one after another.
+struct NarrowMemory {
+  Sheet sheet;  // each warp owns 16 rows until the logits are in
+  Normaliser* normalisers;
+
+  MCDROP_INLINE NarrowMemory(Arena& arena, const Chain& chain) {
+    int width = kNarrowChunkUnits;
+    for (int i = 0; i < chain.layer_count; ++i) width = greatest(width, chain.layers[i].outputs);
+    sheet.pitch = Sheet::pitch_for(width);
+    sheet.values = arena.take<float>(kBlockRows * sheet.pitch);
+    normalisers = arena.take<Normaliser>(kBlockRows);
+  }
+};
+
+// The odd chunk in the pitch spreads eight rows over all the banks.
+MCDROP_INLINE Matrix take_resident_weights(Arena& arena, const Layer& layer, Dtype dtype) {
+  const int pitch = padded_bytes(layer.inputs, dtype) + kChunkBytes;
+  return {arena.take<char>(int64_t(round_up(layer.outputs, kFragmentColumns)) * pitch), pitch};
+}
+
+// An asynchronous copy needs rows that start on a chunk. Other weights get an aligned copy first.
+MCDROP_INLINE bool is_aligned(const Layer& layer, Dtype dtype) {
+  return (reinterpret_cast<uintptr_t>(layer.weight) | layer.inputs * element_bytes(dtype)) %
+             kChunkBytes ==
+         0;
+}
+
+// The workspace of the wide kernel, in global memory.
+struct WideMemory {
+  char* buffers[2];  // layer i reads buffer i % 2, as a Matrix
+  Sheet logits;
+  Normaliser* normalisers;
+  float* partial_sums;  // [split][instance][padded outputs]
+  Piece* pieces;
+  Matrix weights[kMaxLayers];
+
+  WideMemory(Arena& arena, const Chain& chain, const Plan& plan) {
+    for (int buffer = 0; buffer < 2; ++buffer) {
+      int64_t pitch = 0;
+      for (int i = buffer; i < chain.layer_count; i += 2) {
+        pitch = greatest<int64_t>(pitch, padded_bytes(chain.layers[i].inputs, chain.dtype));
+      }
+      buffers[buffer] = arena.take<char>(pitch * plan.capacity);
+    }
+    logits.pitch = Sheet::pitch_for(chain.outputs());
+    logits.values = arena.take<float>(int64_t(logits.pitch) * plan.capacity);
+    normalisers = arena.take<Normaliser>(plan.capacity);
+    // Inputs are split only as far as gives each block one tile.
+    partial_sums = arena.take<float>(int64_t(plan.blocks) * kBlockRows *
+                                     large_columns(element_bytes(chain.dtype)));
+    pieces = arena.take<Piece>(plan.blocks * kWarps);
+    for (int i = 0; i < chain.layer_count; ++i) {
+      const Layer& layer = chain.layers[i];
+      if (is_aligned(layer, chain.dtype)) {
+        weights[i] = {static_cast<char*>(const_cast<void*>(layer.weight)),
+                      layer.inputs * element_bytes(chain.dtype)};
+      } else {
+        const int pitch = padded_bytes(layer.inputs, chain.dtype);
+        weights[i] = {arena.take<char>(int64_t(pitch) * layer.outputs), pitch};
+      }
+    }
+  }
+};
+
+}  // namespace mcdrop::cuda

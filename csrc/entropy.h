@@ -1,0 +1,62 @@
+// Entropies in nats, for both devices. A sample's entropy comes from its logits, which is cheaper
+// and more exact than from its probabilities.
+#pragma once
+
+#include "portable.h"
+
+namespace mcdrop {
+
+// -p log p, and 0 at p = 0.
+template <class Math, class Real = typename Math::Real>
+MCDROP_DEVICE Real entropy_term(Real p) {
+  const Real zero{};
+  return p <= zero + 1e-37f ? zero : zero - p * Math::log(p);
+}
+
+template <class Math, class Real = typename Math::Real>
+MCDROP_DEVICE Real binary_entropy(Real p) {
+  return entropy_term<Math>(p) + entropy_term<Math>(1.0f - p);
+}
+
+template <class Real>
+struct Bernoulli {
+  Real probability, entropy;
+};
+
+template <class Math, class Real = typename Math::Real>
+MCDROP_DEVICE Bernoulli<Real> bernoulli(Real logit) {
+  const Real zero{};
+  const Real size = logit < zero ? -logit : logit;
+  const Real odds = Math::exp(-size);
+  const Real likely = 1.0f / (1.0f + odds), unlikely = odds * likely;
+  return {logit < zero ? unlikely : likely, Math::log(1.0f + odds) + size * unlikely};
+}
+
+// The sums that a softmax and its entropy need, over logits less their maximum.
+template <class Math, class Real = typename Math::Real>
+struct SoftmaxSums {
+  Real total{}, weighted{};
+
+  // Returns the class's probability times `total`.
+  MCDROP_DEVICE Real add(Real shifted_logit) {
+    // The weight is zero from here down, and zero times minus infinity would not be.
+    const Real lowest = Real{} - 120.0f;
+    shifted_logit = lowest > shifted_logit ? lowest : shifted_logit;
+    const Real weight = Math::exp(shifted_logit);
+    total += weight;
+    weighted += weight * shifted_logit;
+    return weight;
+  }
+
+  MCDROP_DEVICE Real entropy() const { return Math::log(total) - weighted / total; }
+};
+
+// The two entropies round differently, so their difference may fall below zero, or miss it when the
+// samples all agree (`squares` is then zero).
+template <class Real>
+MCDROP_INLINE Real mutual_information(Real entropy_of_mean, Real mean_entropy, Real squares) {
+  const Real zero{}, gap = entropy_of_mean - mean_entropy;
+  return squares == zero ? zero : gap < zero ? zero : gap;
+}
+
+}  // namespace mcdrop

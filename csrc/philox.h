@@ -1,0 +1,82 @@
+// The mask rule, for both devices. `Math::Word` is a uint32 on CUDA and a vector on the CPU.
+//
+// A unit is kept when its 16-bit draw is at least the site's threshold. Draws are bit-sliced: a
+// Philox output word holds one bit of the draws of 32 units, most significant bit first. So the
+// comparison handles 32 units at once, and stops as soon as all of them are decided.
+//
+//   key      the seed
+//   counter  (position * words + unit / 32, sample, row, 4 * site + quarter)
+//
+// `quarter` selects four of the sixteen bits. mcdrop/masks.py is the same rule in PyTorch.
+#pragma once
+
+#include <cstdint>
+
+#include "portable.h"
+
+namespace mcdrop {
+
+constexpr int kWordUnits = 32;
+constexpr uint32_t kDrawLevels = 1u << 16;
+
+// Philox4x32-10 of Salmon, Moraes, Dror and Shaw (2011). Replaces the counter by its output.
+template <class Math, class Word = typename Math::Word>
+MCDROP_DEVICE void philox(Word (&counter)[4], uint64_t key) {
+  uint32_t key_low = uint32_t(key), key_high = uint32_t(key >> 32);
+  MCDROP_UNROLL
+  for (int round = 0; round < 10; ++round) {
+    Word high0, low0, high2, low2;
+    Math::multiply(counter[0], 0xD2511F53u, high0, low0);
+    Math::multiply(counter[2], 0xCD9E8D57u, high2, low2);
+    counter[0] = high2 ^ (counter[1] ^ key_low);
+    counter[1] = low2;
+    counter[2] = high0 ^ (counter[3] ^ key_high);
+    counter[3] = low0;
+    key_low += 0x9E3779B9u;
+    key_high += 0xBB67AE85u;
+  }
+}
+
+struct Site {
+  uint32_t index;
+  uint32_t threshold;  // p * 2^16, from 1 to 2^16 - 1
+};
+
+// Whose mask it is.
+template <class Word>
+struct Identity {
+  Word sample, row, position;
+};
+
+// The mask of units 32 * word and up, in a layer of `width` units. Only the bits of `wanted` are
+// drawn; the others come back clear.
+template <class Math, class Word = typename Math::Word>
+MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
+                             int word, Word wanted) {
+  const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
+  Word above{}, tied = wanted;
+  // The threshold's bits that are still to compare. Once they are all zero, a tie is a keep.
+  uint32_t rest = site.threshold << 16;
+  for (uint32_t quarter = 0; rest != 0 && Math::any(tied); ++quarter) {
+    Word planes[4] = {index, who.sample, who.row, Word{} + (4 * site.index + quarter)};
+    philox<Math>(planes, seed);
+    MCDROP_UNROLL
+    for (int plane = 0; plane < 4; ++plane, rest <<= 1) {
+      if (rest >> 31) {
+        tied &= planes[plane];
+      } else {
+        above |= tied & planes[plane];
+        tied &= ~planes[plane];
+      }
+    }
+  }
+  return above | tied;
+}
+
+// The bits of a word that stand for units of the layer.
+MCDROP_INLINE uint32_t unit_bits(int width, int word) {
+  const int units = width - word * kWordUnits;
+  return units >= kWordUnits ? ~0u : (1u << units) - 1;
+}
+
+}  // namespace mcdrop

@@ -1,0 +1,106 @@
+"""Builds mcdrop._native with ninja. The module links no libtorch, so it serves any torch release.
+
+MCDROP_CUDA         1: fail without nvcc; 0: leave the CUDA kernel out; unset: build it if possible
+MCDROP_CUDA_ARCHS   such as "80 90"; the default is one of each family that nvcc knows
+MCDROP_STRICT       1: compiler warnings, register spills and local memory are errors
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path(__file__).resolve().parent / "csrc"
+STRICT = os.environ.get("MCDROP_STRICT") == "1"
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+
+# csrc/cpu/dispatch.h asks the processor for the same features.
+AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mpopcnt"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
+    "x86_64": {"baseline": [], "avx2": AVX2, "avx512": AVX512},
+    "aarch64": {"neon": []},
+}
+
+
+def find_nvcc() -> str | None:
+    wanted = os.environ.get("MCDROP_CUDA", "")
+    if wanted not in ("", "0", "1"):
+        sys.exit(f"MCDROP_CUDA is {wanted!r}; expected 0 or 1")
+    if wanted == "0":
+        return None
+    home = os.environ.get("CUDA_HOME")
+    places = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
+    nvcc = shutil.which("nvcc", path=os.pathsep.join(places))
+    if nvcc is None and wanted == "1":
+        sys.exit("MCDROP_CUDA=1, but nvcc was not found: put it on PATH, or set CUDA_HOME")
+    return nvcc
+
+
+def architectures(nvcc: str) -> list[str]:
+    chosen = [f"sm_{arch}" for arch in os.environ.get("MCDROP_CUDA_ARCHS", "").split()]
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    return chosen or [arch for arch in ("sm_80", "sm_90", "sm_100", "sm_120") if arch in known]
+
+
+def cuda_compiler(nvcc: str) -> list[str]:
+    targets = architectures(nvcc)
+    strict = ["-Werror=all-warnings", "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror"]
+    return [
+        *[nvcc, "-std=c++17", "-O3", f"-I{SOURCES / 'cuda'}", "--threads=0"],
+        "-Xcompiler=-fPIC,-fvisibility=hidden",
+        f"-gencode=arch=compute_80,code=[{','.join(targets)},compute_80]",
+        f'-DMCDROP_CUDA_TARGETS="{" ".join(targets)} and PTX"',
+        *(strict if STRICT else []),
+    ]
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        nvcc = find_nvcc()
+        host = [*CXX, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp"]
+        host += ["-fno-math-errno", *(["-Wall", "-Wextra", "-Werror"] if STRICT else [])]
+        bindings = [*host, "-isystem", pybind11.get_include()]
+        bindings += ["-isystem", sysconfig.get_path("include")]
+        objects = {}
+        if nvcc:
+            objects["cuda.o"] = ("cuda/launch.cu", cuda_compiler(nvcc))
+            bindings.append("-DMCDROP_WITH_CUDA")
+        objects["bindings.o"] = ("bindings.cpp", bindings)
+        for name, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
+            command = [*host, *flags, f"-DMCDROP_KERNEL=run_{name}"]
+            objects[f"{name}.o"] = ("cpu/kernel.cpp", command)
+        # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
+        link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]
+        link += ["-shared", "-Xlinker", "--exclude-libs=ALL"]
+
+        def quoted(words: list[str]) -> str:
+            return ninja.escape(shlex.join(words))
+
+        folder = Path(self.build_temp)
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "build.ninja").open("w") as file:
+            writer = ninja.Writer(file, width=sys.maxsize)
+            writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d")
+            writer.rule("link", "$tool $in -o $out")
+            for name, (source, command) in objects.items():
+                tool = {"tool": quoted(command)}
+                writer.build(name, "compile", str(SOURCES / source), variables=tool)
+            writer.build("native.so", "link", list(objects), variables={"tool": quoted(link)})
+        program = shutil.which("ninja", path=os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()]))
+        subprocess.run([program or "ninja", "-C", folder], check=True)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(folder / "native.so", target)
+
+
+setup(ext_modules=[Extension("mcdrop._native", [])], cmdclass={"build_ext": NinjaBuild})
