@@ -81,6 +81,8 @@ class NinjaBuild(build_ext):
             objects[f"{name}.o"] = ("cpu/kernel.cpp", command)
         # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
         link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]
+        if nvcc:  # where the compiler from PyPI keeps that runtime
+            link.append(f"-L{Path(nvcc).resolve().parents[1] / 'lib'}")
         link += ["-shared", "-Xlinker", "--exclude-libs=ALL"]
 
         def quoted(words: list[str]) -> str:
@@ -89,13 +91,13 @@ class NinjaBuild(build_ext):
         folder = Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
-            writer = ninja.Writer(file, width=sys.maxsize)
+            writer = ninja.Writer(file, width=sys.maxsize)  # type: ignore[arg-type]
             writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", depfile="$out.d")
             writer.rule("link", "$tool $in -o $out")
             for name, (source, command) in objects.items():
                 tool = {"tool": quoted(command)}
-                writer.build(name, "compile", str(SOURCES / source), variables=tool)
-            writer.build("native.so", "link", list(objects), variables={"tool": quoted(link)})
+                writer.build([name], "compile", [str(SOURCES / source)], variables=tool)
+            writer.build(["native.so"], "link", list(objects), variables={"tool": quoted(link)})
         program = shutil.which("ninja", path=os.pathsep.join([ninja.BIN_DIR, *os.get_exec_path()]))
         subprocess.run([program or "ninja", "-C", folder], check=True)
         target = Path(self.get_ext_fullpath(ext.name))

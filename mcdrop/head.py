@@ -20,7 +20,7 @@ def _output_of(program: Program, settings: Settings) -> str:
     own = program.ending and program.ending.removeprefix("log_")
     if own and settings.output not in (None, own):
         raise ValueError(
-            f"output is {settings.output!r}, but the module ends in a {program.ending}; leave it out"
+            f"output is {settings.output!r}, but the module ends in {program.ending}; leave it out"
         )
     output = own or settings.output
     if output is None:
@@ -211,4 +211,4 @@ class FusedMCHead(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # The program refers to this head's own modules, so a copy traces again.
-        return {**super().__getstate__(), "_program": None}
+        return {**vars(self), "_compiled_call_impl": None, "_program": None}

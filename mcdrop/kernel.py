@@ -16,7 +16,7 @@ METHODS = ("cheapest", "expand", "add", "subtract", "subsets")
 
 
 @functools.cache
-def _device_obstacle(device: torch.device) -> str:
+def device_obstacle(device: torch.device) -> str:
     if device.type != "cuda" or torch.version.hip:
         return f"there is no kernel for {'ROCm' if device.type == 'cuda' else device.type} tensors"
     if _native.CUDA_BUILD is None:
@@ -43,7 +43,12 @@ def obstacle(x: Tensor, chain: Chain, sampling: Sampling) -> str:
     if sampling.class_axis != -1 and sampling.output == "softmax":
         return "the kernel's softmax runs over the last axis only"
     too_long = chain_obstacle(len(chain.steps), len(chain.weights))
-    return too_long if too_long or x.is_cpu else _device_obstacle(x.device)
+    return too_long if too_long or x.is_cpu else device_obstacle(x.device)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """The tensor, with its values in memory just as they read."""
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def run(
@@ -62,9 +67,9 @@ def run(
         with torch.autocast("cuda", enabled=False):
             x = run_steps(x, once)
     # These names keep any copies alive until the kernel has been queued.
-    x = x.contiguous()
-    weights = [weight.contiguous() for weight in chain.weights]
-    biases = [None if bias is None else bias.contiguous() for bias in chain.biases]
+    x = _plain(x)
+    weights = [_plain(weight) for weight in chain.weights]
+    biases = [None if bias is None else _plain(bias) for bias in chain.biases]
     *leading, width = x.shape
     job = _native.Job(
         DTYPES[x.dtype],

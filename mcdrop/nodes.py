@@ -65,8 +65,8 @@ def is_site(node: fx.Node) -> bool:
     """Whether the node drops anything, in whatever way."""
     call = read_call(node)
     if call is not None and "dropout" in call.name:
-        return call.arguments["p"] != 0 and call.arguments["training"] is not False
-    return node.kwargs.get("dropout_p", 0) != 0
+        return bool(call.arguments["p"] != 0) and call.arguments["training"] is not False
+    return bool(node.kwargs.get("dropout_p", 0) != 0)
 
 
 def read_step(node: fx.Node) -> Step | None:
@@ -78,7 +78,7 @@ def read_step(node: fx.Node) -> Step | None:
     if name == "linear":
         return None if call.input in call.arguments.values() else Step(name)
     if name == "gelu":
-        return {"none": Step("gelu"), "tanh": Step("gelu_tanh")}.get(value)
+        return {"none": Step("gelu"), "tanh": Step("gelu_tanh")}.get(str(value))
     if (name == "dropout" and call.arguments["training"] is True) or name in ACTIVATIONS:
         return Step(name, float(value)) if isinstance(value, Real) else None
     return None

@@ -14,7 +14,7 @@ ROW_LIMIT = 1 << 32
 _warned: set[str] = set()
 
 
-def _check(x: Tensor, chain: Chain, seed: Tensor, sampling: Sampling) -> None:
+def _check(x: Tensor, chain: Chain, seed: Tensor) -> None:
     if x.dim() == 0 or not x.is_floating_point() or x.layout != torch.strided:
         raise TypeError(
             f"the head's input is a {x.dim()}-D {x.layout} tensor of {x.dtype}; expected a dense "
@@ -42,11 +42,6 @@ def _check(x: Tensor, chain: Chain, seed: Tensor, sampling: Sampling) -> None:
         width = shape[0]
     if seed.dtype is not torch.int64 or seed.dim() != 0 or seed.device != device:
         raise TypeError(f"seed is {seed!r}; expected one int64 on {device}")
-    rows = x.shape[0] if x.dim() > 1 else 1
-    if sampling.row_offset + rows > ROW_LIMIT:
-        raise ValueError(
-            f"row_offset is {sampling.row_offset} with {rows} rows; rows must be numbered below 2**32"
-        )
 
 
 def _allocate(x: Tensor, chain: Chain, sampling: Sampling, draws: bool) -> list[Tensor]:
@@ -72,7 +67,12 @@ def _allocate(x: Tensor, chain: Chain, sampling: Sampling, draws: bool) -> list[
 def _execute(
     x: Tensor, chain: Chain, seed: Tensor, sampling: Sampling, draws: bool
 ) -> list[Tensor]:
-    _check(x, chain, seed, sampling)
+    _check(x, chain, seed)
+    rows = x.shape[0] if x.dim() > 1 else 1
+    if sampling.row_offset + rows > ROW_LIMIT:
+        raise ValueError(
+            f"row_offset is {sampling.row_offset} with {rows} rows; the limit is 2**32 in all"
+        )
     results = _allocate(x, chain, sampling, draws)
     if x.numel() == 0 or x.is_meta:
         return results
@@ -96,14 +96,12 @@ def _execute(
 
 # The operators take a chain's tensors as one list: the weights, then the biases that exist.
 _CALL = (
-    "Tensor seed, str names, float[] values, bool[] biased, str output, int samples, "
-    "SymInt row_offset, bool shared_masks, float z, int class_axis"
+    "Tensor x, Tensor[] tensors, Tensor seed, str names, float[] values, bool[] biased, "
+    "str output, int samples, SymInt row_offset, bool shared_masks, float z, int class_axis"
 )
 _library = torch.library.Library("mcdrop", "DEF")
-_library.define(f"run(Tensor x, Tensor[] tensors, {_CALL}, bool draws) -> Tensor[]")
-_library.define(
-    f"run_backward(Tensor[] moments, Tensor[] grads, Tensor x, Tensor[] tensors, {_CALL}) -> Tensor[]"
-)
+_library.define(f"run({_CALL}, bool draws) -> Tensor[]")
+_library.define(f"run_backward(Tensor[] moments, Tensor[] grads, {_CALL}) -> Tensor[]")
 
 
 def _unpack(
@@ -124,7 +122,8 @@ def _run(*arguments: Any) -> list[Tensor]:
 
 
 def _run_fake(*arguments: Any) -> list[Tensor]:
-    x, chain, _, sampling = _unpack(*arguments[:-1])
+    x, chain, seed, sampling = _unpack(*arguments[:-1])
+    _check(x, chain, seed)
     return _allocate(x, chain, sampling, draws=arguments[-1])
 
 

@@ -89,7 +89,7 @@ def _survey(module: nn.Module) -> tuple[set[nn.Module], set[nn.Module]]:
     The exception is torch's own layers that the kernel has too.
     """
     opaque: set[nn.Module] = set()
-    inlined, deciding = {module}, set()
+    inlined, deciding = {module}, set[nn.Module]()
     for recording in _record(module, set()):
         nodes = list(recording.graph.nodes)
         sites = [index for index, node in enumerate(nodes) if is_site(node)]

@@ -22,7 +22,8 @@ constexpr int kPanelVectors = kPanelWords * kWordVectors;
 
 // A panel's totals for this many instances stay in L2.
 constexpr int kMaxInstances = 768;
-constexpr int kMaxTileSamples = 256;
+// Near the usual T, so that more samples take more rounds and no more memory.
+constexpr int kMaxTileSamples = 128;
 constexpr int64_t kMaxTileBytes = 24 << 20;
 // A thread works alone on tiles up to the first size. The second fits L2 with room to spare.
 constexpr int64_t kSoloTileBytes = 2 << 20, kCachedTileBytes = 256 << 10;

@@ -62,6 +62,9 @@ MCDROP_INLINE void each_sample(const Worker& worker, const Activations& buffer, 
   }
 }
 
+// Samples are summed in runs of this many, and then the runs, which keeps rounding errors small.
+constexpr int kRunSamples = 16;
+
 void reduce_units(const Worker& worker, const Activations& outputs, const Activations& entropies,
                   int point, int first_unit) {
   const Job& job = worker.job;
@@ -76,9 +79,14 @@ void reduce_units(const Worker& worker, const Activations& outputs, const Activa
     return;
   }
 
-  Moments<Floats> moments{};
-  each_sample(worker, outputs, point, first_unit, units,
-              [&](int sample, Floats values) { moments.add(values, 1.0f / float(sample + 1)); });
+  Moments<Floats> moments{}, run{};
+  each_sample(worker, outputs, point, first_unit, units, [&](int sample, Floats values) {
+    const int count = sample % kRunSamples + 1;
+    run.add(values, 1.0f / float(count));
+    if (count < kRunSamples && sample + 1 < tile.samples) return;
+    moments.merge(float(sample + 1 - count), run, float(count));
+    run = Moments<Floats>{};
+  });
   if (tile.first_sample) {
     Moments<Floats> all{load(results.mean + at, units), load(results.std + at, units)};
     all.merge(float(tile.first_sample), moments, float(tile.samples));
@@ -87,9 +95,12 @@ void reduce_units(const Worker& worker, const Activations& outputs, const Activa
   store(results.mean + at, moments.mean, units);
 
   if (job.output == Output::sigmoid) {
-    Floats sum{};
-    each_sample(worker, entropies, point, first_unit, units,
-                [&](int, Floats values) { sum += values; });
+    Floats sum{}, run_sum{};
+    each_sample(worker, entropies, point, first_unit, units, [&](int sample, Floats values) {
+      run_sum += values;
+      if (sample % kRunSamples == 0) sum += run_sum, run_sum = Floats{};
+    });
+    sum += run_sum;
     const Floats earlier = tile.first_sample ? load(results.information + at, units) : Floats{};
     Floats information = running_mean(earlier, tile.first_sample, sum, tile.samples);
     if (worker.job.ends_with(tile)) {

@@ -87,7 +87,7 @@ MCDROP_INLINE void transpose(const Rows rows, int count, Floats* to, int stride)
     }
   }
   for (; k < count; ++k, to += stride) {
-    Words bits;
+    Words bits{};
     MCDROP_UNROLL
     for (int i = 0; i < kLanes; ++i) {
       bits[i] = element_bits<Element>(rows.start[i] + k * sizeof(Element));

@@ -162,7 +162,7 @@ MCDROP_INLINE Words load_quads(const char* const* rows, int64_t offset) {
   return Words(_mm256_insertf128_ps(_mm256_castps128_ps256(quad(0)), quad(1), 1));
 #endif
 #else
-  Words quads;
+  Words quads{};
   for (int i = 0; i < kLanes / 4; ++i) {
     __builtin_memcpy(reinterpret_cast<char*>(&quads) + 16 * i, rows[4 * i] + offset, 16);
   }

@@ -15,11 +15,11 @@ struct Device {
   int multiprocessors;
   int shared_per_block;  // with the opt-in
   int shared_per_multiprocessor;
+  int64_t activation_budget = 128 << 20;  // bytes of workspace for a tile
 };
 
 // The driver keeps this much of a multiprocessor's shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
-constexpr int64_t kActivationBudget = 128 << 20;
 constexpr int kMaxTileInstances = 32768;
 constexpr double kGridBarrierCycles = 3000;
 
@@ -81,7 +81,7 @@ inline Plan plan_wide(const Job& job, const Device& device) {
   };
   const int64_t block_bytes = workspace_bytes(kBlockRows) - workspace_bytes(0);
   plan.workspace_bytes = workspace_bytes(int(std::clamp<int64_t>(
-      kActivationBudget / block_bytes * kBlockRows, kFragmentRows, kMaxTileInstances)));
+      device.activation_budget / block_bytes * kBlockRows, kFragmentRows, kMaxTileInstances)));
   plan.tiling = cut_tiles(job, plan.capacity);
   for (int i = 0; i < chain.layer_count; ++i) {
     plan.products[i] = choose_product(chain.layers[i], chain.dtype,

@@ -1,0 +1,117 @@
+"""The CUDA kernels' own source on the host emulator, under sanitizers."""
+
+import functools
+import re
+
+import pytest
+import torch
+from cases import DTYPES, Case, assert_accurate, ragged_cases
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from programs import ADDRESS, SOURCES, Emulator, ProgramError
+
+pytestmark = pytest.mark.host_build
+THREAD = ["-fsanitize=thread"]
+
+# Small grids, but several tiles a block, more slices than stages, and ragged edges.
+PATHS = {
+    "narrow": (
+        Case((5, 70), (0.3, 50, "relu", 0.1, 3), samples=60),
+        {"narrow": 1, "multiprocessors": 1},
+    ),
+    "narrow in rounds": (
+        Case((1, 13), (0.05, 100, "gelu", 0.5, 0.2, 2), "sigmoid", 150),
+        {"narrow": 1},
+    ),
+    "wide": (
+        Case((3, 168), (0.5, 500, "relu", 0.2, 10), samples=47),
+        {"wide": 1, "multiprocessors": 1},
+    ),
+    "wide split": (
+        Case((1, 1003), (0.2, 40, "tanh", 0.1, 5), samples=20),
+        {"wide": 1, "multiprocessors": 3},
+    ),
+    "wide in rounds": (Case((2, 20), (0.1, 300), samples=40), {"wide": 1, "budget": 1}),
+    "no layer": (Case((3, 8), (40, 0.3), "sigmoid", 14), {"wide": 1, "budget": 1}),
+    "many classes": (Case((1, 8), (0.3, 1500), samples=2), {"wide": 1}),
+    "many samples": (Case((1, 8), (0.3, 1), "identity", 700), {"wide": 1}),
+}
+
+
+@pytest.fixture(scope="module")
+def emulator(tmp_path_factory):
+    @functools.cache
+    def build(dtype, *sanitizer):
+        return Emulator(tmp_path_factory.mktemp("emulator"), dtype, sanitizer)
+
+    return build
+
+
+def check(emulator, case, dtype, **options):
+    head, x = case.build(dtype)
+    got, report = emulator.run(head, x, case.call, **options)
+    assert_accurate(got, head, x, dtype, **case.call)
+    return got, report
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_path(emulator, dtype):
+    seen = set()
+    for case, options in PATHS.values():
+        report = check(emulator(dtype, *ADDRESS), case, dtype, **options)[1]
+        check(emulator(dtype, *ADDRESS), case, dtype, draws=True, reversed=True, **options)
+        seen |= {report["kernel"], *report["products"]}
+        seen |= {f"{report['kernel'][:4]} {key}" for key in ("blocks", "rounds") if report[key] > 1}
+    assert seen >= {"narrow_64", "narrow_128", "wide", "large", "small", "small split"}
+    assert seen >= {"narr blocks", "narr rounds", "wide blocks", "wide rounds"}
+
+
+@settings(max_examples=80)
+@given(
+    case=ragged_cases(widest=140, most_samples=40),
+    dtype=st.sampled_from(DTYPES),
+    options=st.fixed_dictionaries(
+        {
+            **dict.fromkeys(["wide", "reversed", "draws", "misaligned"], st.booleans()),
+            "multiprocessors": st.sampled_from([1, 2, 5]),
+            "budget": st.sampled_from([1, 1 << 20]),
+        }
+    ),
+)
+def test_ragged_shapes(emulator, case, dtype, options):
+    check(emulator(dtype, *ADDRESS), case, dtype, **options)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_no_races(emulator, dtype, path):
+    case, options = PATHS[path]
+    check(emulator(dtype, *THREAD), case, dtype, **options)
+
+
+SYNCHRONISATIONS = [
+    f"{path.name}:{number}"
+    for path in sorted((SOURCES / "cuda").glob("*.cuh"))
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if path.name != "primitives.cuh" and re.search(r"(sync_\w+|wait_copies<.*>)\(\);", line)
+]
+
+
+def test_barriers_and_waits_are_found():
+    assert len(SYNCHRONISATIONS) >= 15
+
+
+@pytest.mark.parametrize("place", SYNCHRONISATIONS)
+def test_a_removed_barrier_or_wait_is_caught(emulator, place):
+    def caught(path):
+        case, options = PATHS[path]
+        try:
+            check(emulator(torch.bfloat16, *THREAD), case, torch.bfloat16, removed=place, **options)
+        except AssertionError:
+            return True
+        except ProgramError as error:
+            return "data race" in str(error) or "emulator:" in str(error)
+        return False
+
+    narrow = place.startswith("narrow")
+    assert any(map(caught, sorted(PATHS, key=lambda path: path.startswith("narrow") != narrow)))
