@@ -1,0 +1,109 @@
+"""What is timed against what. `pytest bench` runs it all, and report.py reads the saved run."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from measure import CudaClock
+from workloads import MAIN, TINY, TRAINED, VGG, WholeVgg
+
+NAMED = {work.name: work for work in MAIN}
+ON_CUDA = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+    pytest.mark.benchmark(timer=CudaClock()),
+]
+each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_CUDA)])
+each_turn = pytest.mark.parametrize("turn", range(3))
+each_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"]
+)
+each_rival = pytest.mark.parametrize(
+    ("device", "name"),
+    [("cpu", name) for name in ("mcdrop", "batched", "compiled", "plain")]
+    + [
+        pytest.param("cuda", name, marks=ON_CUDA)
+        for name in ("mcdrop", "batched", "compiled", "graphed", "autotuned", "plain")
+    ],
+)
+
+
+def each_work(works):
+    return pytest.mark.parametrize("work", works, ids=str)
+
+
+@each_turn
+@each_rival
+@each_work(MAIN)
+@each_dtype
+def test_main(race, work, name, device, dtype, turn):
+    race(work, name, device, dtype, turn)
+
+
+@each_device
+@pytest.mark.parametrize("name", ["loop", "baal", "torch-uncertainty"])
+@each_work(MAIN)
+def test_others(race, work, name, device):
+    race(work, name, device)
+
+
+@each_turn
+@each_rival
+@each_work([TINY, TRAINED])
+def test_special(race, work, name, device, turn):
+    race(work, name, device, turn=turn)
+
+
+@each_turn
+@each_rival
+def test_random(race, random_head, name, device, turn):
+    race(random_head, name, device, turn=turn)
+
+
+@each_turn
+@each_device
+@pytest.mark.parametrize(
+    "name",
+    ["mcdrop.predict", "batched", "compiled"]
+    + [
+        f"{who} {call}"
+        for call in ("forward", "sample")
+        for who in ("mcdrop", "batched", "compiled")
+    ],
+)
+@each_work([TINY, NAMED["text"], NAMED["last-layer"], NAMED["vgg-few"], NAMED["tabular"]])
+def test_interfaces(race, work, name, device, turn):
+    race(work, name, device, turn=turn)
+
+
+ONE_ROW = [
+    replace(NAMED[name], name=f"{name}, one row", rows=1, samples=1000)
+    for name in ("attributes", "last-layer", "text", "tabular")
+]
+
+
+@each_turn
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("device", ["cpu"])
+@each_work(MAIN + ONE_ROW)
+def test_threads(race, work, device, threads, turn):
+    race(work, "mcdrop", device, turn=turn, threads=threads)
+
+
+@each_device
+@each_work(
+    [
+        replace(work, name=f"{work} {label}", rows=work.rows * rows, samples=work.samples * samples)
+        for work in MAIN
+        for label, rows, samples in [("base", 1, 1), ("rows", 10, 1), ("samples", 1, 10)]
+    ]
+)
+def test_growth(race, work, device):
+    race(work, "mcdrop", device)
+
+
+@each_device
+@pytest.mark.parametrize("name", ["loop", "batched", "mcdrop"])
+@each_work([WholeVgg(f"vgg16-{t}", VGG, "softmax", 1, t, 0.5) for t in (10, 25, 50, 100)])
+def test_network(race, work, name, device):
+    race(work, name, device)

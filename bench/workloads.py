@@ -1,0 +1,132 @@
+"""The heads that are timed."""
+
+import dataclasses
+import itertools
+import math
+import random
+
+import torch
+from torch import nn
+
+ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Hardswish]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    head: str
+    """Widths, activations, and * for dropout."""
+    output: str
+    rows: int
+    samples: int
+    p: float
+    relu_input: bool = False
+
+    def __str__(self):
+        return self.name
+
+    def shrunk(self):
+        """Small enough to be run for errors alone."""
+        words = [str(min(int(w), 48)) if w.isdigit() else w for w in self.head.split()]
+        small = {"rows": min(self.rows, 16), "samples": min(self.samples, 30)}
+        return Workload(**vars(self) | small | {"head": " ".join(words)})
+
+    def build(self):
+        """The module and its input."""
+        torch.manual_seed(0)
+        first, *words = self.head.split()
+        layers, width = [], int(first)
+        for word in words:
+            if word.isdigit():
+                layers.append(nn.Linear(width, int(word)))
+                nn.init.kaiming_normal_(layers[-1].weight)
+                width = int(word)
+            else:
+                layers.append(nn.Dropout(self.p) if word == "*" else getattr(nn, word)())
+        x = torch.randn(self.rows, int(first))
+        return nn.Sequential(*layers), x.relu() if self.relu_input else x
+
+
+class TrainedVgg(Workload):
+    """VGG16's trained classifier, on the features of crops of scikit-image's photographs."""
+
+    def build(self):
+        import skimage.data
+        import timm
+        from PIL import Image
+
+        model = timm.create_model("vgg16.tv_in1k", pretrained=True).eval()
+        config = timm.data.resolve_model_data_config(model)
+        crop = timm.data.create_transform(**config, is_training=True, scale=(0.5, 1))
+        names = ["astronaut", "brick", "camera", "chelsea", "clock", "coffee", "coins", "rocket"]
+        photos = [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in names]
+        torch.manual_seed(0)
+        random.seed(0)
+        crops = torch.stack([crop(photos[row % len(photos)]) for row in range(self.rows)])
+        module = super().build()[0]
+        # timm keeps the first two layers as convolutions.
+        trained = [model.pre_logits.fc1, model.pre_logits.fc2, model.head.fc]
+        for layer, source in zip(module[::3], trained):
+            layer.load_state_dict({"weight": source.weight.flatten(1), "bias": source.bias})
+        with torch.no_grad():
+            return module, model.forward_features(crops).flatten(1)
+
+
+VGG = "25088 4096 ReLU * 4096 ReLU * 1000"
+MAIN = [
+    Workload("vgg-one", VGG, "softmax", 1, 100, 0.5, True),
+    Workload("vgg-batch", VGG, "softmax", 32, 100, 0.5, True),
+    Workload("vgg-few", VGG, "softmax", 32, 10, 0.1, True),
+    Workload("regions", "12544 1024 ReLU * 1024 ReLU * 91", "softmax", 300, 100, 0.5),
+    Workload("attributes", "10752 4096 ReLU * 2048 ReLU 102", "sigmoid", 8, 100, 0.5, True),
+    Workload("last-layer", "2048 * 1000", "softmax", 64, 100, 0.2),
+    Workload("text", "768 768 ReLU * 2", "softmax", 32, 100, 0.2),
+    Workload("tabular", "13 * 50 ReLU * 1", "identity", 1000, 1000, 0.05),
+    Workload("pixels", "256 * 21", "softmax", 16384, 30, 0.1, True),
+]
+TINY = Workload("tiny", "64 128 ReLU * 128 ReLU * 10", "softmax", 1, 30, 0.5)
+TRAINED = TrainedVgg("vgg-trained", VGG, "softmax", 32, 100, 0.5)
+
+
+def random_heads(seed, count=30):
+    """Sizes are log-uniform. A head is drawn again if batched PyTorch would need more than 1 GiB
+    for one layer's activations, or more than 10^11 multiply-adds.
+    """
+    generator, heads = random.Random(seed), []
+
+    def size(low, high):
+        return round(math.exp(generator.uniform(math.log(low), math.log(high))))
+
+    while len(heads) < count:
+        widths = [size(8, 4096) for _ in range(generator.randint(1, 4) + 1)]
+        rows, samples = size(1, 2000), size(10, 1000)
+        weights = sum(a * b for a, b in itertools.pairwise(widths))
+        if rows * samples * max(widths) > 2**28 or rows * samples * weights > 1e11:
+            continue
+        activation = ACTIVATIONS[len(heads) % len(ACTIVATIONS)].__name__
+        words = [widths[0], *(["*"] if len(widths) == 2 or generator.random() < 0.5 else [])]
+        for width in widths[1:-1]:
+            words += [width, activation, "*"]
+        heads.append(
+            Workload(
+                f"random-{len(heads):02}",
+                " ".join(map(str, [*words, widths[-1]])),
+                generator.choice(["softmax", "sigmoid", "identity"]),
+                rows,
+                samples,
+                round(generator.uniform(0.02, 0.7), 2),
+                generator.random() < 0.5,
+            )
+        )
+    return heads
+
+
+class WholeVgg(Workload):
+    """VGG16 with its convolutions, on images."""
+
+    def build(self):
+        import torchvision
+
+        trunk = torchvision.models.vgg16().features
+        head = super().build()[0]
+        return nn.Sequential(trunk, nn.Flatten(), *head), torch.randn(self.rows, 3, 224, 224)
