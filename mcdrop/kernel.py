@@ -3,12 +3,20 @@
 import functools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from . import _native
 from .chain import OUTPUTS, Chain, Sampling, run_steps
+
+try:
+    from . import _native
+except ImportError as error:
+    raise ImportError(
+        f"mcdrop's kernels are not built in {Path(__file__).parent}. In a checkout, either run "
+        "`pip install -e .`, or leave the folder so that Python finds the installed package"
+    ) from error
 
 # In the order of the enumerations in csrc/chain.h and csrc/cpu/kernel.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
