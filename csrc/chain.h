@@ -75,6 +75,11 @@ struct Chain {
   MCDROP_INLINE int outputs() const {
     return layer_count ? layers[layer_count - 1].outputs : inputs;
   }
+  MCDROP_INLINE int widest() const {
+    int width = inputs;
+    for (int i = 0; i < layer_count; ++i) width = greatest(width, layers[i].outputs);
+    return width;
+  }
 };
 
 // Until a point's last sample is in, `std` holds its sum of squared deviations and `information`

@@ -22,19 +22,23 @@ constexpr uint32_t kDrawLevels = 1u << 16;
 // Philox4x32-10 of Salmon, Moraes, Dror and Shaw (2011). Replaces the counter by its output.
 template <class Math, class Word = typename Math::Word>
 MCDROP_DEVICE void philox(Word (&counter)[4], uint64_t key) {
+  using Wide = typename Math::WideWord;  // the form in which words multiply fastest
+  Wide words[4] = {Wide(counter[0]), Wide(counter[1]), Wide(counter[2]), Wide(counter[3])};
   uint32_t key_low = uint32_t(key), key_high = uint32_t(key >> 32);
   MCDROP_UNROLL
   for (int round = 0; round < 10; ++round) {
-    Word high0, low0, high2, low2;
-    Math::multiply(counter[0], 0xD2511F53u, high0, low0);
-    Math::multiply(counter[2], 0xCD9E8D57u, high2, low2);
-    counter[0] = high2 ^ (counter[1] ^ key_low);
-    counter[1] = low2;
-    counter[2] = high0 ^ (counter[3] ^ key_high);
-    counter[3] = low0;
+    Wide high0, low0, high2, low2;
+    Math::multiply(words[0], 0xD2511F53u, high0, low0);
+    Math::multiply(words[2], 0xCD9E8D57u, high2, low2);
+    words[0] = high2 ^ (words[1] ^ key_low);
+    words[1] = low2;
+    words[2] = high0 ^ (words[3] ^ key_high);
+    words[3] = low0;
     key_low += 0x9E3779B9u;
     key_high += 0xBB67AE85u;
   }
+  MCDROP_UNROLL
+  for (int i = 0; i < 4; ++i) counter[i] = Word(words[i]);
 }
 
 struct Site {

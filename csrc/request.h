@@ -88,14 +88,13 @@ inline Job make_job(int dtype, int64_t inputs, const std::vector<StepRequest>& s
                     int64_t row_offset, bool shared_masks, double z,
                     const std::vector<Address>& results) {
   const Chain chain = make_chain(dtype, inputs, steps, layers);
-  int widest = chain.inputs;
-  for (int i = 0; i < chain.layer_count; ++i) widest = greatest(widest, chain.layers[i].outputs);
   require_within("the output's code", output, 0, int(Output::sigmoid));
   require_within("samples", samples, 1, kMaxSamples);
   require_within("the number of rows", rows, 1, kCounterValues);
   require_within("row_offset", row_offset, 0, kCounterValues - rows);
-  require_within("the number of positions in a row", positions, 1,
-                 least(kCounterValues / ceil_div(widest, kWordUnits), (int64_t{1} << 40) / rows));
+  require_within(
+      "the number of positions in a row", positions, 1,
+      least(kCounterValues / ceil_div(chain.widest(), kWordUnits), (int64_t{1} << 40) / rows));
   Job job{};
   job.chain = chain;
   job.input = reinterpret_cast<const void*>(input);

@@ -84,21 +84,23 @@ MCDROP_INLINE void tabulate(const Floats* strip, const float* values, const int*
   }
 }
 
+// The strip is packed this many inputs at a time, so that its rows are used while they are in L2.
+constexpr int kStripUnits = 256;
+
+// Adds the point's words of ranks whose last unit is among the inputs just packed.
 template <int Vectors>
-__attribute__((noinline)) void subset_sums(const Part& part, int point, Range samples,
-                                           Floats* totals) {
+__attribute__((noinline)) void subset_sums(const Part& part, int point, Range samples, int packed,
+                                           int& rank, Floats* totals, Lookahead& lookahead) {
   constexpr int kTableVectors = kSubsets * kWordVectors;
   const SharedInputs& inputs = part.worker.shared.inputs;
   const float* values = inputs.values + int64_t(point) * inputs.width;
   const int* order = inputs.order + int64_t(point) * inputs.width;
   const Floats* strip = part.worker.own.strip;
   Floats* tables = part.worker.own.panel;
-  for (int i = 0; i < samples.size(); ++i)
-    poisoned_bias<Vectors>(part, point, totals + i * Vectors);
-
   const int count = inputs.live_count[point];
-  for (int rank = 0; rank < count; rank += kWordUnits) {
+  for (; rank < count && order[least(rank + kWordUnits, count) - 1] < packed; rank += kWordUnits) {
     for (int table = 0; table < kTables; ++table) {
+      lookahead.step();
       tabulate<Vectors>(strip, values, order + rank + table * kSubsetUnits,
                         tables + table * kTableVectors);
     }
@@ -126,16 +128,32 @@ __attribute__((noinline)) void subset_sums(const Part& part, int point, Range sa
 // Method::subsets, for one word of outputs.
 void subset_product(const Part& part) {
   const Worker& worker = part.worker;
-  part.pack(0, part.layer.inputs, worker.own.strip);
   for (int table = 0; table < kTables; ++table) {
     Floats* empty = worker.own.panel + table * kSubsets * kWordVectors;
     for (int i = 0; i < kWordVectors; ++i) empty[i] = Floats{};
   }
-  Floats* totals = worker.own.totals;
-  worker.each_point(part.instances, [&](int point, Range samples) {
-    with_constant<kWordVectors>(
-        part.vectors, [&](auto vectors) { subset_sums<vectors>(part, point, samples, totals); });
-    totals += samples.size() * part.vectors;
+  int* next_rank = worker.own.next_ranks;
+  int tables = 0;
+  worker.each_point(part.instances, [&](int point, Range) {
+    next_rank[point] = 0;
+    tables += worker.shared.inputs.live_count[point] / kSubsetUnits;
+  });
+  const int steps = greatest(1, tables / ceil_div(part.layer.inputs, kStripUnits));
+
+  with_constant<kWordVectors>(part.vectors, [&](auto vectors) {
+    for (int first = 0; first < part.layer.inputs; first += kStripUnits) {
+      const int packed = least(first + kStripUnits, part.layer.inputs);
+      part.pack(first, packed - first, worker.own.strip + first * vectors);
+      Lookahead lookahead(part, packed, steps, kStripUnits);
+      Floats* totals = worker.own.totals;
+      worker.each_point(part.instances, [&](int point, Range samples) {
+        for (int i = 0; first == 0 && i < samples.size(); ++i) {
+          poisoned_bias<vectors>(part, point, totals + i * vectors);
+        }
+        subset_sums<vectors>(part, point, samples, packed, next_rank[point], totals, lookahead);
+        totals += samples.size() * vectors;
+      });
+    }
   });
   part.emit(worker.own.totals);
 }

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "dots.h"
 #include "first_layer.h"
 #include "plan.h"
 #include "products.h"
@@ -20,7 +21,7 @@ void run_tile(const Worker& worker) {
   const Activations* buffers = worker.shared.buffers;
   const auto input_of = [&](int next, int width, Span steps) {
     return Target{buffers[next % 2], width, steps,
-                  next < chain.layer_count && may_skip(chain.layers[next])};
+                  next < chain.layer_count && !worker.plan.few && may_skip(chain.layers[next])};
   };
   const bool expand = worker.plan.method == Method::expand;
   identify_instances(worker);
@@ -30,6 +31,8 @@ void run_tile(const Worker& worker) {
     const Target target = input_of(index + 1, layer.outputs, layer.after);
     if (index == 0 && !expand) {
       multiply_shared(worker, layer, target);
+    } else if (worker.plan.few) {
+      multiply_few(worker, layer, buffers[index % 2], target);
     } else {
       multiply(worker, layer, buffers[index % 2], target);
     }

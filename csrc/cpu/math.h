@@ -11,12 +11,23 @@ struct Math {
   using Real = Floats;
   using Word = Words;
 
+  // The even and the odd words, each in the low half of 64 bits. The high halves mean nothing.
+  struct WideWord {
+    Words even, odd;
+
+    WideWord() = default;
+    MCDROP_INLINE WideWord(Words even, Words odd) : even(even), odd(odd) {}
+    MCDROP_INLINE explicit WideWord(Words words) : even(words), odd(swapped(words)) {}
+    MCDROP_INLINE explicit operator Words() const { return shuffle<alternate>(even, swapped(odd)); }
+    MCDROP_INLINE WideWord operator^(uint32_t key) const { return {even ^ key, odd ^ key}; }
+    MCDROP_INLINE WideWord operator^(WideWord b) const { return {even ^ b.even, odd ^ b.odd}; }
+  };
+
   static MCDROP_INLINE bool any(Words words) { return any_bit(words); }
 
-  static MCDROP_INLINE void multiply(Words a, uint32_t b, Words& high, Words& low) {
-    const Words even = multiply_even(a, b), odd = multiply_even(shuffle<swap_pairs>(a, a), b);
-    high = shuffle<alternate>(Words(Longs(even) >> 32), odd);
-    low = shuffle<alternate>(even, Words(Longs(odd) << 32));
+  static MCDROP_INLINE void multiply(WideWord a, uint32_t b, WideWord& high, WideWord& low) {
+    low = {multiply_even(a.even, b), multiply_even(a.odd, b)};
+    high = {swapped(low.even), swapped(low.odd)};
   }
 
   static MCDROP_INLINE Floats sqrt(Floats x) {
@@ -62,6 +73,7 @@ struct Math {
 
   static constexpr int swap_pairs(int lane) { return lane ^ 1; }
   static constexpr int alternate(int lane) { return lane + lane % 2 * kLanes; }
+  static MCDROP_INLINE Words swapped(Words words) { return shuffle<swap_pairs>(words, words); }
 
   // Coefficients from the highest power down.
   template <class... Rest>

@@ -64,10 +64,10 @@ struct Part {
 // is a short piece of many rows, which hardware prefetchers do not follow.
 class Lookahead {
  public:
-  MCDROP_INLINE Lookahead(const Part& part, int next_input, int steps)
+  MCDROP_INLINE Lookahead(const Part& part, int next_input, int steps, int units = kBlockUnits)
       : row_(part.weight(part.outputs.first, least(next_input, part.layer.inputs))),
         stride_(part.row_bytes()),
-        bytes_(least(kBlockUnits, part.layer.inputs - next_input) * element_bytes(part.dtype())),
+        bytes_(least(units, part.layer.inputs - next_input) * element_bytes(part.dtype())),
         left_(bytes_ > 0 && stride_ * part.layer.outputs > kCachedTileBytes ? part.outputs.size()
                                                                             : 0),
         rows_per_step_(ceil_div(left_, steps)) {}

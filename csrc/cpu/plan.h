@@ -27,12 +27,15 @@ constexpr int kMaxTileSamples = 128;
 constexpr int64_t kMaxTileBytes = 24 << 20;
 // A thread works alone on tiles up to the first size. The second fits L2 with room to spare.
 constexpr int64_t kSoloTileBytes = 2 << 20, kCachedTileBytes = 256 << 10;
+// Up to this many instances in a whole job, its weights are not worth transposing.
+constexpr int kFewInstances = 12;
 // Less work than this is not worth another thread.
 constexpr double kCyclesPerThread = 15000;
 
 struct Plan {
   Tiling tiling;
   Method method;
+  bool few;  // whether the job has at most kFewInstances
   int threads;
   int team;    // threads to a tile: one, or all
   int groups;  // vectors of instances in a full tile
@@ -53,7 +56,8 @@ inline float sparse_cost(const Layer& layer, float live) {
 }
 
 inline float packing_cost(const Layer& layer) {
-  return 1.5f * layer.inputs * ceil_div(layer.outputs, kLanes);
+  const bool cached = 4 * int64_t(layer.inputs) * layer.outputs <= kSoloTileBytes;
+  return (cached ? 2.0f : 0.75f * kLanes) * layer.inputs * ceil_div(layer.outputs, kLanes);
 }
 
 inline bool starts_with_one_dropout(const Chain& chain) {
@@ -116,7 +120,9 @@ inline int buffer_width(const Job& job, Method method, int buffer) {
 inline Plan make_plan(const Job& job, int threads, Method wanted) {
   const Chain& chain = job.chain;
   Plan plan{};
-  plan.method = choose_method(chain, least(job.samples, kMaxTileSamples), wanted);
+  plan.few = job.points <= kFewInstances / job.samples && wanted == Method::cheapest;
+  plan.method =
+      plan.few ? Method::expand : choose_method(chain, least(job.samples, kMaxTileSamples), wanted);
 
   double work = 10.0 + chain.inputs * 0.5 + chain.outputs() * 16.0 / kLanes, packing = 0;
   for (int i = 0; i < chain.layer_count; ++i) {
@@ -134,7 +140,7 @@ inline Plan make_plan(const Job& job, int threads, Method wanted) {
   const int samples = least(job.samples, round_up(even_part(job.samples, most_samples), kLanes));
 
   // Enough instances that packing the weights anew for each tile is a small part of its time.
-  const int amortised = int(least<double>(most, 24 * packing / work));
+  const int amortised = int(least<double>(most, 32 * packing / work));
   const int instances = int(least<int64_t>(
       most, greatest<int64_t>(greatest(amortised, samples), kCachedTileBytes / instance_bytes)));
   const int64_t point_bytes = plan.method == Method::expand ? 1 : 8 * int64_t(chain.inputs);

@@ -47,23 +47,50 @@ void sigmoid(const Activations& logits, const Activations& entropies, int group,
   }
 }
 
-// Calls body(sample, values) for each of a point's samples in order, with `units` units as lanes.
-template <class Body>
-MCDROP_INLINE void each_sample(const Worker& worker, const Activations& buffer, int point,
-                               int first_unit, int units, Body body) {
-  const int first = point * worker.tile.samples, last = first + worker.tile.samples;
-  for (int group = first / kLanes; group * kLanes < last; ++group) {
-    Floats lanes[kLanes];
-    transpose(strided_rows(buffer.at(group, first_unit), sizeof(Floats), units), kLanes, lanes, 1);
-    const int start = group * kLanes;
-    for (int i = greatest(first, start); i < least(last, start + kLanes); ++i) {
-      body(i - first, lanes[i - start]);
+// A point's samples, with a few units as lanes.
+class Samples {
+ public:
+  MCDROP_INLINE Samples(const Worker& worker, const Activations& buffer, int point, int first_unit,
+                        int units)
+      : count_(worker.tile.samples) {
+    const int first = point * count_;
+    Floats* to = storage_;
+    for (int group = first / kLanes; group * kLanes < first + count_; ++group, to += kLanes) {
+      transpose(strided_rows(buffer.at(group, first_unit), sizeof(Floats), units), kLanes, to, 1);
     }
+    values_ = storage_ + first % kLanes;
   }
-}
 
-// Samples are summed in runs of this many, and then the runs, which keeps rounding errors small.
-constexpr int kRunSamples = 16;
+  MCDROP_INLINE Floats operator[](int sample) const { return values_[sample]; }
+
+  // Four running sums hide the additions' latency, and keep their rounding errors small.
+  template <class Term>
+  MCDROP_INLINE Floats sum(Term term) const {
+    Floats sums[4] = {};
+    int sample = 0;
+    for (; sample + 4 <= count_; sample += 4) {
+      MCDROP_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += term(values_[sample + i]);
+    }
+    for (; sample < count_; ++sample) sums[0] += term(values_[sample]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+
+  // In two passes. Counting from the first sample makes the mean of equal ones exact.
+  MCDROP_INLINE Floats mean() const {
+    const Floats first = values_[0];
+    return first + sum([&](Floats value) { return value - first; }) * (1.0f / float(count_));
+  }
+  MCDROP_INLINE Moments<Floats> moments() const {
+    const Floats centre = mean();
+    return {centre, sum([&](Floats value) { return (value - centre) * (value - centre); })};
+  }
+
+ private:
+  Floats storage_[kMaxTileSamples + 2 * kLanes];
+  const Floats* values_;
+  int count_;
+};
 
 void reduce_units(const Worker& worker, const Activations& outputs, const Activations& entropies,
                   int point, int first_unit) {
@@ -72,21 +99,16 @@ void reduce_units(const Worker& worker, const Activations& outputs, const Activa
   const Results& results = job.results;
   const int width = job.chain.outputs(), units = least(kLanes, width - first_unit);
   const int64_t at = (tile.first_point + point) * width + first_unit;
+  const Samples samples(worker, outputs, point, first_unit, units);
   if (results.draws) {
-    each_sample(worker, outputs, point, first_unit, units, [&](int sample, Floats values) {
-      store(results.draws + (tile.first_sample + sample) * job.points * width + at, values, units);
-    });
+    for (int sample = 0; sample < tile.samples; ++sample) {
+      store(results.draws + (tile.first_sample + sample) * job.points * width + at, samples[sample],
+            units);
+    }
     return;
   }
 
-  Moments<Floats> moments{}, run{};
-  each_sample(worker, outputs, point, first_unit, units, [&](int sample, Floats values) {
-    const int count = sample % kRunSamples + 1;
-    run.add(values, 1.0f / float(count));
-    if (count < kRunSamples && sample + 1 < tile.samples) return;
-    moments.merge(float(sample + 1 - count), run, float(count));
-    run = Moments<Floats>{};
-  });
+  Moments<Floats> moments = samples.moments();
   if (tile.first_sample) {
     Moments<Floats> all{load(results.mean + at, units), load(results.std + at, units)};
     all.merge(float(tile.first_sample), moments, float(tile.samples));
@@ -95,12 +117,8 @@ void reduce_units(const Worker& worker, const Activations& outputs, const Activa
   store(results.mean + at, moments.mean, units);
 
   if (job.output == Output::sigmoid) {
-    Floats sum{}, run_sum{};
-    each_sample(worker, entropies, point, first_unit, units, [&](int sample, Floats values) {
-      run_sum += values;
-      if (sample % kRunSamples == 0) sum += run_sum, run_sum = Floats{};
-    });
-    sum += run_sum;
+    const Floats sum =
+        Samples(worker, entropies, point, first_unit, units).mean() * float(tile.samples);
     const Floats earlier = tile.first_sample ? load(results.information + at, units) : Floats{};
     Floats information = running_mean(earlier, tile.first_sample, sum, tile.samples);
     if (worker.job.ends_with(tile)) {

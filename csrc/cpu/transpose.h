@@ -25,22 +25,29 @@ MCDROP_INLINE uint32_t element_bits(const char* from) {
   return bits;
 }
 
+// The first `count` elements, then zeros.
+template <class Element>
+MCDROP_INLINE Floats load_elements(const char* from, int count) {
+  using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint16_t>;
+  typedef Bits Packed __attribute__((vector_size(kLanes * sizeof(Bits))));
+  Words bits{};
+  if (count >= kLanes) {
+    Packed packed;
+    __builtin_memcpy(&packed, from, sizeof packed);
+    bits = __builtin_convertvector(packed, Words);
+  } else {
+    for (int i = 0; i < count; ++i) bits[i] = element_bits<Element>(from + i * sizeof(Element));
+  }
+  return widen(bits, Element{});
+}
+
 // Elements `first` to `first + count`, with zeros to the end of the last vector.
 void read_elements(Dtype dtype, const void* from, int64_t first, int count, Floats* to) {
   with_element(dtype, [&](auto element) {
-    using Element = decltype(element);
-    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint16_t>;
-    typedef Bits Packed __attribute__((vector_size(kLanes * sizeof(Bits))));
-    const char* next = static_cast<const char*>(from) + first * sizeof(Element);
-    for (; count >= kLanes; count -= kLanes, next += sizeof(Packed)) {
-      Packed packed;
-      __builtin_memcpy(&packed, next, sizeof packed);
-      *to++ = widen(__builtin_convertvector(packed, Words), element);
+    const char* next = static_cast<const char*>(from) + first * sizeof element;
+    for (; count > 0; count -= kLanes, next += kLanes * sizeof element) {
+      *to++ = load_elements<decltype(element)>(next, count);
     }
-    if (count == 0) return;
-    Words bits{};
-    for (int i = 0; i < count; ++i) bits[i] = element_bits<Element>(next + i * sizeof(Element));
-    *to = widen(bits, element);
   });
 }
 

@@ -171,9 +171,11 @@ MCDROP_INLINE Words load_quads(const char* const* rows, int64_t offset) {
 }
 
 MCDROP_INLINE float lane_sum(Floats values) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += values[i];
-  return sum;
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  __builtin_memcpy(quads, &values, sizeof values);
+  for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
+  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
 // A squared deviation of a small probability is often subnormal, and Intel cores take about a

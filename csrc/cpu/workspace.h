@@ -66,12 +66,14 @@ struct TileMemory {
   Activations buffers[2];
   SharedInputs inputs;
   Floats* entropies;  // [group]: of each instance's softmax
+  Floats* rows;       // [instance][vector of inputs], for a job with few instances
 
   TileMemory(Arena& arena, const Job& job, const Plan& plan)
       : buffers{{arena, buffer_width(job, plan.method, 0), plan.groups},
                 {arena, buffer_width(job, plan.method, 1), plan.groups}},
         inputs(arena, job, plan),
-        entropies(arena.take<Floats>(plan.groups)) {}
+        entropies(arena.take<Floats>(plan.groups)),
+        rows(arena.take<Floats>(plan.few * kFewInstances * ceil_div(job.chain.widest(), kLanes))) {}
 };
 
 constexpr int kSubsetUnits = 4, kSubsets = 1 << kSubsetUnits;
@@ -82,6 +84,7 @@ struct ThreadMemory {
   Floats* strip;   // the same for all inputs and one word of outputs, for Method::subsets
   Floats* totals;  // [instance][vector of outputs], then one such row for each point's base
   Identity<Words>* identities;  // [group]
+  int* next_ranks;              // [point], for Method::subsets
 
   ThreadMemory(Arena& arena, const Job& job, const Plan& plan)
       : panel(arena.take<Floats>(greatest(kBlockUnits * kPanelVectors,
@@ -89,7 +92,8 @@ struct ThreadMemory {
         strip(arena.take<Floats>(
             plan.method == Method::subsets ? int64_t(job.chain.inputs) * kWordVectors : 0)),
         totals(arena.take<Floats>((plan.groups * kLanes + plan.tiling.points) * kPanelVectors)),
-        identities(arena.take<Identity<Words>>(plan.groups)) {}
+        identities(arena.take<Identity<Words>>(plan.groups)),
+        next_ranks(arena.take<int>(plan.tiling.points)) {}
 };
 
 struct Worker {

@@ -38,6 +38,7 @@ MCDROP_DEVICE void each_lane(int count, Body body) {
 struct Math {
   using Real = float;
   using Word = uint32_t;
+  using WideWord = uint32_t;
 
   static MCDROP_DEVICE bool any(uint32_t word) { return word != 0; }
   static MCDROP_DEVICE void multiply(uint32_t a, uint32_t b, uint32_t& high, uint32_t& low) {

@@ -1,0 +1,95 @@
+// The product of a job with so few instances that reading the weights is most of its time. Their
+// rows stream in as they lie, with no transposing, and lanes are inputs.
+#pragma once
+
+#include "panel.h"
+
+namespace mcdrop::cpu {
+namespace {
+
+constexpr int kDotOutputs = 4, kDotInstances = 3;
+// A piece of each weight row stays in L1 while all the instances use it.
+constexpr int kDotUnits = 512;
+
+// Adds `count` inputs to totals[instance][output]. The inputs are zero up to a whole vector.
+template <class Element, int Instances>
+MCDROP_INLINE void add_dots(const char* const (&weights)[kDotOutputs], const Floats* inputs,
+                            int stride, int count, Floats* totals) {
+  Floats sums[Instances * kDotOutputs] = {};
+  const auto add = [&](int unit, int units) __attribute__((always_inline)) {
+    MCDROP_UNROLL
+    for (int output = 0; output < kDotOutputs; ++output) {
+      const Floats weight = load_elements<Element>(weights[output] + unit * sizeof(Element), units);
+      MCDROP_UNROLL
+      for (int i = 0; i < Instances; ++i) {
+        Floats& sum = sums[i * kDotOutputs + output];
+        sum = multiply_add(inputs[i * stride], weight, sum);
+      }
+    }
+    ++inputs;
+  };
+  int unit = 0;
+  for (; unit + kLanes <= count; unit += kLanes) {
+    const char* ahead = weights[unit / kLanes % kDotOutputs] + (unit + kDotUnits) * sizeof(Element);
+    __builtin_prefetch(ahead);
+    add(unit, kLanes);
+  }
+  if (unit < count) add(unit, count - unit);
+  MCDROP_UNROLL
+  for (int i = 0; i < Instances * kDotOutputs; ++i) totals[i] += sums[i];
+}
+
+template <class Element>
+void dot_product(const Part& part) {
+  const Worker& worker = part.worker;
+  const int instances = part.instances.size(), width = part.layer.inputs;
+  const int stride = ceil_div(width, kLanes);
+  const Floats* inputs = worker.shared.rows + part.instances.first * stride;
+  Floats* totals = worker.own.totals;
+  for (int i = 0; i < instances * part.vectors; ++i) totals[i] = part.bias[i % part.vectors];
+
+  for (int output = part.outputs.first; output < part.outputs.last; output += kDotOutputs) {
+    Floats sums[kFewInstances * kDotOutputs];
+    for (int i = 0; i < instances * kDotOutputs; ++i) sums[i] = Floats{};
+    for (int first = 0; first < width; first += kDotUnits) {
+      const char* weights[kDotOutputs];
+      for (int i = 0; i < kDotOutputs; ++i) {
+        weights[i] = part.weight(least(output + i, part.outputs.last - 1), first);
+      }
+      for (int i = 0; i < instances; i += kDotInstances) {
+        with_constant<kDotInstances>(instances - i, [&](auto count) __attribute__((always_inline)) {
+          add_dots<Element, count>(weights, inputs + i * stride + first / kLanes, stride,
+                                   least(kDotUnits, width - first), sums + i * kDotOutputs);
+        });
+      }
+    }
+    float* to = reinterpret_cast<float*>(totals) + (output - part.outputs.first);
+    for (int i = 0; i < instances * kDotOutputs; ++i) {
+      to[i / kDotOutputs * part.vectors * kLanes + i % kDotOutputs] += lane_sum(sums[i]);
+    }
+  }
+  part.emit(totals);
+}
+
+void multiply_few(const Worker& worker, const Layer& layer, const Activations& from,
+                  const Target& target) {
+  const int vectors = ceil_div(layer.inputs, kLanes);
+  worker.team.each_small(vectors, [&](int vector) {
+    const int first = vector * kLanes, units = least(kLanes, layer.inputs - first);
+    const Ints inside = Ints(lane_numbers(EachLane{})) < units;
+    for (int group = 0; group < worker.groups(); ++group) {
+      Floats lanes[kLanes];
+      transpose(strided_rows(from.at(group, first), sizeof(Floats), units), kLanes, lanes, 1);
+      const Range instances = worker.instances({group, group + 1});
+      for (int i = instances.first; i < instances.last; ++i) {
+        worker.shared.rows[i * vectors + vector] = inside ? lanes[i - instances.first] : Floats{};
+      }
+    }
+  });
+  with_element(worker.job.chain.dtype, [&](auto element) {
+    each_part(worker, layer, target, kPanelWords, dot_product<decltype(element)>);
+  });
+}
+
+}  // namespace
+}  // namespace mcdrop::cpu
