@@ -75,6 +75,10 @@ struct Chain {
   MCDROP_INLINE int outputs() const {
     return layer_count ? layers[layer_count - 1].outputs : inputs;
   }
+  // Whether all samples of a point give the first layer the same input, but for one mask.
+  MCDROP_INLINE bool starts_with_one_dropout() const {
+    return layer_count > 0 && entry.last == entry.first + 1 && steps[entry.first].is_dropout();
+  }
   MCDROP_INLINE int widest() const {
     int width = inputs;
     for (int i = 0; i < layer_count; ++i) width = greatest(width, layers[i].outputs);
@@ -148,7 +152,10 @@ struct Arena {
   MCDROP_INLINE T* take(int64_t count) {
     const int64_t offset = bytes;
     bytes += round_up<int64_t>(count * sizeof(T), 128);
-    return base ? reinterpret_cast<T*>(base + offset) : nullptr;
+#ifndef __CUDA_ARCH__  // there the test would hide from the compiler which memory the piece is in
+    if (!base) return nullptr;
+#endif
+    return reinterpret_cast<T*>(base + offset);
   }
 };
 

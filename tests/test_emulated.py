@@ -32,6 +32,13 @@ PATHS = {
         {"wide": 1, "multiprocessors": 3},
     ),
     "wide in rounds": (Case((2, 20), (0.1, 300), samples=40), {"wide": 1, "budget": 1}),
+    "large split": (Case((1, 2000), (0.5, 250), samples=5), {"wide": 1, "multiprocessors": 6}),
+    "compacted": (Case((3, 301), (0.2, 270, "relu", 0.5, 3), samples=110), {"wide": 1}),
+    "compacted in rounds": (
+        Case((1, 288), (0.5, 130), "identity", 500),
+        {"wide": 1, "budget": 600_000},
+    ),
+    "too few zeros": (Case((2, 256), (0.1, 130), samples=128, zeros=False), {"wide": 1}),
     "no layer": (Case((3, 8), (40, 0.3), "sigmoid", 14), {"wide": 1, "budget": 1}),
     "many classes": (Case((1, 8), (0.3, 1500), samples=2), {"wide": 1}),
     "many samples": (Case((1, 8), (0.3, 1), "identity", 700), {"wide": 1}),
@@ -61,8 +68,10 @@ def test_every_path(emulator, dtype):
         report = check(emulator(dtype, *ADDRESS), case, dtype, **options)[1]
         check(emulator(dtype, *ADDRESS), case, dtype, draws=True, reversed=True, **options)
         seen |= {report["kernel"], *report["products"]}
+        seen |= {"compact"} if report["compact"] else set()
         seen |= {f"{report['kernel'][:4]} {key}" for key in ("blocks", "rounds") if report[key] > 1}
     assert seen >= {"narrow_64", "narrow_128", "wide", "large", "small", "small split"}
+    assert seen >= {"large split", "compact"}
     assert seen >= {"narr blocks", "narr rounds", "wide blocks", "wide rounds"}
 
 
@@ -87,6 +96,42 @@ def test_ragged_shapes(emulator, case, dtype, options):
 def test_no_races(emulator, dtype, path):
     case, options = PATHS[path]
     check(emulator(dtype, *THREAD), case, dtype, **options)
+
+
+# The most that each may have: of tensor_share, of bytes asked of global memory over those of its
+# weights and inputs (caches serve the repeats), and of bank conflicts over shared-memory passes.
+WIDE, NARROW = {"wide": 1}, {"narrow": 1}
+SCALED_DOWN = {
+    "vgg-one": (Case((1, 1024), (0.5, 1024), samples=100), {"multiprocessors": 8}, 1.3, 3.2, 0.03),
+    "vgg-batch": (Case((4, 512), (0.5, 512, "relu", 0.5, 64), samples=100), WIDE, 0.75, 7, 0.04),
+    "last-layer": (Case((5, 512), (0.2, 250), samples=100, zeros=False), WIDE, 1.06, 16, 0.03),
+    "text": (Case((4, 768), (0.2, 2), samples=100), NARROW, 4.5, 20, 0.01),
+    "tabular": (Case((2, 13), (0.05, 50, "relu", 0.05, 1), "identity", 1000), NARROW, 3.4, 80, 0.1),
+    "pixels": (Case((16, 256), (0.1, 21), samples=30), NARROW, 1.25, 7, 0.04),
+}
+
+
+def tensor_share(report, case, dtype):
+    """Tensor-core operations, over those of dense products with no padding."""
+    head = case.build()[0]
+    weights = sum(weight.numel() for weight in head.parameters() if weight.dim() == 2)
+    per_operation = 16 * 8 * 8 / 3 if dtype == torch.float32 else 16 * 8 * 16
+    return report["tensor_operations"] * per_operation / (case.shape[0] * case.samples * weights)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("name", SCALED_DOWN)
+def test_counts(emulator, dtype, name):
+    case, options, tensor, reads, conflicts = SCALED_DOWN[name]
+    report = check(emulator(dtype, *ADDRESS), case, dtype, budget=1 << 24, counting=1, **options)[1]
+    head, x = case.build(dtype)
+    least_bytes = x.nbytes + sum(weight.nbytes for weight in head.parameters())
+    assert tensor_share(report, case, dtype) <= tensor
+    assert report["global_read"] <= reads * least_bytes
+    assert report["shared_conflicts"] <= conflicts * report["shared_passes"]
+    if "narrow" in options:
+        assert report["grid_barriers"] == 0
+        assert report["global_written"] < 4 * case.shape[0] * case.samples * 6
 
 
 SYNCHRONISATIONS = [

@@ -60,11 +60,6 @@ inline float packing_cost(const Layer& layer) {
   return (cached ? 2.0f : 0.75f * kLanes) * layer.inputs * ceil_div(layer.outputs, kLanes);
 }
 
-inline bool starts_with_one_dropout(const Chain& chain) {
-  return chain.layer_count > 0 && chain.entry.last == chain.entry.first + 1 &&
-         chain.steps[chain.entry.first].is_dropout();
-}
-
 // The methods round differently. So the choice assumes a share of nonzero inputs and does not look:
 // a row's result must not depend on its neighbours' values.
 inline float first_layer_cost(const Chain& chain, int samples, Method method) {
@@ -92,7 +87,7 @@ inline float first_layer_cost(const Chain& chain, int samples, Method method) {
 }
 
 inline Method choose_method(const Chain& chain, int samples, Method wanted) {
-  if (!starts_with_one_dropout(chain)) return Method::expand;
+  if (!chain.starts_with_one_dropout()) return Method::expand;
   if (wanted != Method::cheapest) return wanted;
   Method best = Method::expand;
   const Method others[] = {Method::add, Method::subtract, Method::subsets};

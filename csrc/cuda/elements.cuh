@@ -18,6 +18,15 @@ MCDROP_DEVICE float widen(float value) { return value; }
 MCDROP_DEVICE float widen(Bfloat16 value) { return float_of(uint32_t(value.bits) << 16); }
 
 template <class Element>
+MCDROP_DEVICE Element narrowed(float value) {
+  if constexpr (sizeof(Element) == 4) {
+    return value;
+  } else {
+    return {uint16_t(pack(value, value, Element{}))};
+  }
+}
+
+template <class Element>
 MCDROP_DEVICE float load_element(const void* from, int64_t index) {
   return widen(load(static_cast<const Element*>(from) + index));
 }

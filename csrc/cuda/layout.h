@@ -85,6 +85,7 @@ struct Plan {
   Tiling tiling;
   int capacity;  // instances that the workspace holds
   Product products[kMaxLayers];
+  bool compact;  // whether to look for zeros in the first layer's input
 };
 
 // Shared memory of the narrow kernel. The weights of all layers follow it, one after another.
@@ -114,6 +115,50 @@ MCDROP_INLINE bool is_aligned(const Layer& layer, Dtype dtype) {
          0;
 }
 
+// Compaction gives each point tiles of its own, which fewer samples would leave too empty.
+constexpr int kLeastCompactSamples = 32;
+
+// `live` counts the nonzero inputs of all the tile's points. The margin pays for the transposition.
+MCDROP_INLINE bool compaction_pays(const Tile& tile, int inputs, int live) {
+  return 5 * int64_t(live) * ceil_div(tile.samples, kBlockRows) <
+         4 * int64_t(inputs) * ceil_div(tile.instances(), kBlockRows);
+}
+
+struct alignas(8) LiveWord {
+  uint32_t bits;
+  int rank;  // how many inputs of earlier words are live
+};
+
+// The first layer's inputs that are not zero.
+struct Compaction {
+  int words;
+  LiveWord* live;     // [point][word]
+  uint16_t* order;    // [point][rank]: the inputs
+  int* counts;        // [point]
+  Matrix transposed;  // the weights, a row for each input
+
+  static bool suits(const Chain& chain) {
+    return chain.starts_with_one_dropout() && chain.inputs >= 256 && chain.inputs < 1 << 16 &&
+           int64_t(chain.inputs) * chain.layers[0].outputs <= 1 << 26;
+  }
+
+  Compaction(Arena& arena, const Chain& chain, int capacity) : words(0) {
+    if (!suits(chain)) return;
+    const int64_t points = capacity / kLeastCompactSamples;
+    words = ceil_div(chain.inputs, kWordUnits);
+    live = arena.take<LiveWord>(points * words);
+    order = arena.take<uint16_t>(points * (words + 1) * kWordUnits);
+    counts = arena.take<int>(points);
+    transposed.pitch = padded_bytes(chain.layers[0].outputs, chain.dtype);
+    transposed.start = arena.take<char>(int64_t(transposed.pitch) * chain.inputs);
+  }
+
+  // With a word to spare, since the pipeline reads ahead.
+  MCDROP_INLINE uint16_t* order_of(int point) const {
+    return order + point * (words + 1) * kWordUnits;
+  }
+};
+
 // The workspace of the wide kernel, in global memory.
 struct WideMemory {
   char* buffers[2];  // layer i reads buffer i % 2, as a Matrix
@@ -122,8 +167,10 @@ struct WideMemory {
   float* partial_sums;  // [split][instance][padded outputs]
   Piece* pieces;
   Matrix weights[kMaxLayers];
+  Compaction compaction;
 
-  WideMemory(Arena& arena, const Chain& chain, const Plan& plan) {
+  WideMemory(Arena& arena, const Chain& chain, const Plan& plan)
+      : compaction(arena, chain, plan.capacity) {
     for (int buffer = 0; buffer < 2; ++buffer) {
       int64_t pitch = 0;
       for (int i = buffer; i < chain.layer_count; i += 2) {

@@ -87,6 +87,12 @@ inline Plan plan_wide(const Job& job, const Device& device) {
     plan.products[i] = choose_product(chain.layers[i], chain.dtype,
                                       plan.tiling.points * plan.tiling.samples, plan.blocks);
   }
+  // Worth a look if it would pay with a quarter of the inputs live, and could fill the card twice.
+  const Tile tile = plan.tiling.tile(job, 0, 0);
+  plan.compact = Compaction::suits(chain) && tile.samples >= kLeastCompactSamples &&
+                 compaction_pays(tile, chain.inputs, tile.points * chain.inputs / 4) &&
+                 int64_t(tile.instances()) * chain.layers[0].outputs >=
+                     2 * plan.blocks * kBlockRows * kSmallColumns;
   return plan;
 }
 

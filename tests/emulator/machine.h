@@ -54,15 +54,7 @@ struct Registers {
   uint32_t words[10];
 };
 
-enum class Operation {
-  shuffle,
-  ballot,
-  load_matrices,
-  load_transposed,
-  mma_tf32,
-  mma_bf16,
-  mma_f16
-};
+enum class Operation { shuffle, load_matrices, load_transposed, mma_tf32, mma_bf16, mma_f16 };
 Registers collective(Operation operation, Registers given, CallSite site);
 
 // Checks an access's alignment, and counts it. Its bounds are AddressSanitizer's to check.

@@ -24,9 +24,6 @@ inline void sync_grid(CallSite site = {}) { barrier(emulator::Scope::grid, site)
 inline uint32_t shuffle(uint32_t value, int lane, CallSite site = {}) {
   return collective(Operation::shuffle, {{value, uint32_t(lane)}}, site).words[0];
 }
-inline uint32_t ballot(bool vote, CallSite site = {}) {
-  return collective(Operation::ballot, {{vote}}, site).words[0];
-}
 
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline uint32_t bits_of(float value) { return emulator::bit_cast<uint32_t>(value); }

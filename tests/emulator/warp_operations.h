@@ -45,14 +45,10 @@ inline void multiply(Operation operation, WarpRegisters& lanes) {
 inline void perform(Operation operation, WarpRegisters& lanes) {
   if (operation >= Operation::mma_tf32) return multiply(operation, lanes);
   const WarpRegisters given = lanes;
-  uint32_t votes = 0;
-  for (int lane = 0; lane < kLanes; ++lane) votes |= uint32_t(given[lane].words[0] != 0) << lane;
   for (int lane = 0; lane < kLanes; ++lane) {
     uint32_t* result = lanes[lane].words;
     if (operation == Operation::shuffle) {
       result[0] = given[given[lane].words[1] % kLanes].words[0];
-    } else if (operation == Operation::ballot) {
-      result[0] = votes;
     } else {
       for (int reg = 0; reg < 4; ++reg) {
         result[reg] = 0;

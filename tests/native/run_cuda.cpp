@@ -45,8 +45,8 @@ int main(int count, char** arguments) {
   files.write_results();
 
   const char* names[kKernels] = {"narrow_64", "narrow_128", "wide"};
-  printf(R"({"kernel": "%s", "blocks": %ld, "rounds": %d, "products": [)", names[int(plan.kernel)],
-         plan.tiling.blocks(job), plan.tiling.rounds(job));
+  printf(R"({"kernel": "%s", "blocks": %ld, "rounds": %d, "compact": %d, "products": [)",
+         names[int(plan.kernel)], plan.tiling.blocks(job), plan.tiling.rounds(job), plan.compact);
   for (int i = 0; wide && i < job.chain.layer_count; ++i) {
     printf(R"(%s"%s%s")", i ? ", " : "", plan.products[i].large ? "large" : "small",
            plan.products[i].splits > 1 ? " split" : "");
