@@ -77,7 +77,7 @@ class NinjaBuild(build_ext):
             bindings.append("-DMCDROP_WITH_CUDA")
         objects["bindings.o"] = ("bindings.cpp", bindings)
         for name, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
-            command = [*host, *flags, f"-DMCDROP_KERNEL=run_{name}"]
+            command = [*host, *flags, f"-DMCDROP_KERNEL={name}_kernel"]
             objects[f"{name}.o"] = ("cpu/kernel.cpp", command)
         # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
         link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]

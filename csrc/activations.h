@@ -17,7 +17,7 @@
 
 namespace mcdrop {
 
-enum class Activation : int {
+enum class Activation : uint8_t {
 #define MCDROP_ENTRY(name, formula) name,
   MCDROP_ACTIVATIONS(MCDROP_ENTRY)
 #undef MCDROP_ENTRY

@@ -14,8 +14,20 @@
 namespace py = pybind11;
 using namespace mcdrop;
 
+namespace {
+
+// Runs Python's signal handlers, and says whether one of them raised.
+bool is_interrupted() {
+  const py::gil_scoped_acquire gil;
+  return PyErr_CheckSignals() != 0;
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_native, module) {
+  using Addresses = const std::vector<Address>&;
   static const auto sets = cpu::instruction_sets();
+  const py::call_guard<py::gil_scoped_release> without_gil;
   py::list names;
   for (const auto& set : sets) names.append(set.name);
   module.attr("INSTRUCTION_SETS") = names;
@@ -24,28 +36,41 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Job> job(module, "Job");
   job.def(py::init(&make_job));
-  job.def(
+  job.def("run_cpu", [](const Job& sizes, Addresses addresses, int64_t row_offset,
+                        int64_t sample_offset, int threads, size_t set, int method) {
+    require_within("the number of threads", threads, 1, 1 << 16);
+    require_within("the method's code", method, 0, int(cpu::Method::subsets));
+    const Job job = mcdrop::bind(sizes, addresses, row_offset, sample_offset);
+    const cpu::Outcome outcome = [&] {
+      const py::gil_scoped_release released;
+      return sets.at(set).kernel->run(job, {threads, cpu::Method(method), is_interrupted});
+    }();
+    if (outcome == cpu::Outcome::interrupted) throw py::error_already_set();
+    if (outcome == cpu::Outcome::out_of_memory) throw std::bad_alloc();
+  });
+
+  py::class_<MaskJob> masks(module, "MaskJob");
+  masks.def(py::init(&make_mask_job));
+  masks.def(
       "run_cpu",
-      [](const Job& job, int threads, size_t set, int method) {
+      [](const MaskJob& job, int threads) {
         require_within("the number of threads", threads, 1, 1 << 16);
-        require_within("the method's code", method, 0, int(cpu::Method::subsets));
-        if (!sets.at(set).run(job, threads, cpu::Method(method))) throw std::bad_alloc();
+        sets[0].kernel->draw_masks(job, threads);
       },
-      py::call_guard<py::gil_scoped_release>());
+      without_gil);
 
 #ifdef MCDROP_WITH_CUDA
   module.attr("CUDA_BUILD") = cuda::describe_build();
   module.def("cuda_obstacle", &cuda::obstacle);
-  py::class_<cuda::Plan>(module, "CudaPlan")
-      .def_readonly("workspace_bytes", &cuda::Plan::workspace_bytes);
-  job.def("plan_cuda",
-          [](const Job& job, int device) { return cuda::make_plan(job, cuda::limits_of(device)); });
-  job.def(
-      "run_cuda",
-      [](const Job& job, const cuda::Plan& plan, Address workspace, int device, Address stream) {
-        cuda::launch(job, plan, reinterpret_cast<void*>(workspace), device, stream);
-      },
-      py::call_guard<py::gil_scoped_release>());
+  py::class_<cuda::Launch>(module, "CudaLaunch")
+      .def_property_readonly("workspace_bytes",
+                             [](const cuda::Launch& launch) { return launch.plan.workspace_bytes; })
+      .def("run", &cuda::Launch::run, without_gil);
+  job.def("plan_cuda", [](const Job& sizes, Addresses addresses, int64_t row_offset,
+                          int64_t sample_offset, int device) {
+    return cuda::Launch(mcdrop::bind(sizes, addresses, row_offset, sample_offset), device);
+  });
+  masks.def("run_cuda", &cuda::draw_masks, without_gil);
 #else
   module.attr("CUDA_BUILD") = py::none();
 #endif

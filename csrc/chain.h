@@ -14,7 +14,7 @@ namespace mcdrop {
 
 // A Job is passed to CUDA by value, so these keep it below the 4 KiB of kernel parameters.
 constexpr int kMaxLayers = 24;
-constexpr int kMaxSteps = 96;
+constexpr int kMaxSteps = 80;
 // Keeps every index within a tile, and every byte offset within a weight's row, inside an int.
 constexpr int kMaxWidth = 1 << 22;
 
@@ -43,13 +43,22 @@ inline void with_element(Dtype dtype, Body body) {
   }
 }
 
-// A dropout or an activation.
-struct Step {
-  Site site;  // a threshold of zero marks an activation
-  Activation activation;
-  float value;  // a dropout's rescale, or the activation's parameter
+enum class StepKind : uint8_t { activation, dropout, affine };
 
-  MCDROP_INLINE bool is_dropout() const { return site.threshold != 0; }
+// What is done to each unit by itself.
+struct Step {
+  StepKind kind;
+  Activation activation;
+  uint8_t affine;  // its index in the chain
+  Site site;
+  float value;  // a dropout's rescale, an activation's parameter, or an affine's epsilon
+
+  MCDROP_INLINE bool is_dropout() const { return kind == StepKind::dropout; }
+};
+
+// A BatchNorm, or the end of a LayerNorm. Any of these may be null; the last two go together.
+struct Affine {
+  const float *weight, *bias, *mean, *variance;
 };
 
 // Steps `first` up to `last` of a chain.
@@ -57,11 +66,22 @@ struct Span {
   int first, last;
 };
 
+enum class LayerKind : int {
+  linear,
+  normalise,  // to mean zero and variance one over the units
+  maxout,     // the largest of each run of inputs / outputs units
+};
+
+// What mixes units.
 struct Layer {
   const void* weight;  // [outputs, inputs]
   const void* bias;    // [outputs], or null
   int inputs, outputs;
   Span after;
+  LayerKind kind;
+  float epsilon;
+
+  MCDROP_INLINE bool is_linear() const { return kind == LayerKind::linear; }
 };
 
 struct Chain {
@@ -71,13 +91,15 @@ struct Chain {
   int layer_count;
   Layer layers[kMaxLayers];
   Step steps[kMaxSteps];
+  Affine affines[kMaxLayers];
 
   MCDROP_INLINE int outputs() const {
     return layer_count ? layers[layer_count - 1].outputs : inputs;
   }
   // Whether all samples of a point give the first layer the same input, but for one mask.
   MCDROP_INLINE bool starts_with_one_dropout() const {
-    return layer_count > 0 && entry.last == entry.first + 1 && steps[entry.first].is_dropout();
+    return layer_count > 0 && layers[0].is_linear() && entry.last == entry.first + 1 &&
+           steps[entry.first].is_dropout();
   }
   MCDROP_INLINE int widest() const {
     int width = inputs;
@@ -107,18 +129,18 @@ struct Job {
   const void* input;  // [points, inputs]
   Dtype input_dtype;
   Output output;
-  int64_t points, positions;
+  int64_t points, positions;  // both below 2^32
   int samples;
-  uint32_t row_offset;
+  uint32_t row_offset, sample_offset;
   bool shared_masks;
   float margin;          // z / sqrt(samples)
   const uint64_t* seed;  // on the job's device, so that a replayed graph sees a new one
   Results results;
 
   MCDROP_INLINE Identity<uint32_t> identity(int64_t point, int sample) const {
-    const int64_t row = positions == 1 ? point : point / positions;
-    return {uint32_t(sample), shared_masks ? 0 : uint32_t(row) + row_offset,
-            uint32_t(point - row * positions)};
+    const uint32_t row = positions == 1 ? uint32_t(point) : uint32_t(point) / uint32_t(positions);
+    return {uint32_t(sample) + sample_offset, shared_masks ? 0 : row + row_offset,
+            uint32_t(point) - row * uint32_t(positions)};
   }
 
   // Whether the tile holds its points' last samples.
@@ -136,10 +158,18 @@ struct Tiling {
   }
   MCDROP_INLINE int rounds(const Job& job) const { return ceil_div(job.samples, samples); }
   MCDROP_INLINE Tile tile(const Job& job, int64_t block, int round) const {
-    const int64_t first_point = block * points;
-    const int first_sample = round * samples;
+    return tile_at(job, block * points, round * samples);
+  }
+  MCDROP_INLINE Tile tile_at(const Job& job, int64_t first_point, int first_sample) const {
     return {first_point, int(least<int64_t>(points, job.points - first_point)), first_sample,
             least(samples, job.samples - first_sample)};
+  }
+  // The next round, or else the first of the block `stride` further on. It may be past the end.
+  // A loop on this needs no counters, for which the CUDA kernels have no registers to spare.
+  MCDROP_INLINE Tile after(const Job& job, const Tile& tile, int stride) const {
+    const bool last = job.ends_with(tile);
+    return tile_at(job, tile.first_point + (last ? stride * points : 0),
+                   last ? 0 : tile.first_sample + samples);
   }
 };
 

@@ -54,8 +54,8 @@ struct Identity {
 
 // The mask of units 32 * word and up, in a layer of `width` units. Only the bits of `wanted` are
 // drawn; the others come back clear.
-template <class Math, class Word = typename Math::Word>
-MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
+template <class Math, class Seed, class Word = typename Math::Word>
+MCDROP_DEVICE Word keep_bits(const Seed& seed, Site site, const Identity<Word>& who, int width,
                              int word, Word wanted) {
   const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
   Word above{}, tied = wanted;
@@ -76,6 +76,23 @@ MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who
   }
   return above | tied;
 }
+
+// A request for masks alone: `words` is [sample][row][position * words + unit / 32].
+struct MaskJob {
+  Site site;
+  uint32_t first_sample, first_row;
+  int64_t samples, rows, row_words;
+  const uint64_t* seed;
+  uint32_t* words;
+
+  // `line` counts the rows of all samples.
+  template <class Math, class Word = typename Math::Word>
+  MCDROP_DEVICE Word draw(int64_t line, Word index) const {
+    const Identity<Word> who{Word{} + uint32_t(first_sample + line / rows),
+                             Word{} + uint32_t(first_row + line % rows), index};
+    return keep_bits<Math>(*seed, site, who, kWordUnits, 0, ~Word{});
+  }
+};
 
 // The bits of a word that stand for units of the layer.
 MCDROP_INLINE uint32_t unit_bits(int width, int word) {

@@ -1,13 +1,12 @@
 // Turns a caller's description of a job into a Job, refusing what the kernels cannot index.
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 #include <string_view>
-#include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -19,10 +18,9 @@ constexpr int64_t kMaxSamples = int64_t{1} << 30;
 constexpr int64_t kCounterValues = int64_t{1} << 32;
 
 using Address = uintptr_t;
-// "linear", "dropout" with its rate, or an activation with its parameter.
+// A name, and a linear's outputs, a dropout's rate, a norm's epsilon, a maxout's pieces or an
+// activation's parameter.
 using StepRequest = std::pair<std::string_view, double>;
-// Weight, bias or zero, outputs.
-using LayerRequest = std::tuple<Address, Address, int64_t>;
 
 inline void require_within(const char* what, int64_t value, int64_t low, int64_t high) {
   if (value < low || value > high) {
@@ -40,84 +38,133 @@ inline Activation activation_named(std::string_view name) {
   throw std::invalid_argument("the kernel has no step called " + std::string(name));
 }
 
-inline Chain make_chain(int dtype, int64_t inputs, const std::vector<StepRequest>& steps,
-                        const std::vector<LayerRequest>& layers) {
+inline Site make_site(int64_t index, double rate) {
+  const int64_t threshold = std::llround(rate * kDrawLevels);
+  require_within("a dropout's number", index, 0, kCounterValues / 4 - 1);
+  require_within("a dropout's rate times 65536", threshold, 1, kDrawLevels - 1);
+  return {uint32_t(index), uint32_t(threshold)};
+}
+
+inline Chain make_chain(int dtype, int64_t inputs, const std::vector<StepRequest>& steps) {
   require_within("the dtype's code", dtype, 0, int(Dtype::float16));
   require_within("the input's width", inputs, 1, kMaxWidth);
-  require_within("the number of layers", layers.size(), 0, kMaxLayers);
-  require_within("the number of steps", steps.size(), layers.size(), kMaxSteps + layers.size());
   Chain chain{};
   chain.dtype = Dtype(dtype);
   chain.inputs = int(inputs);
   Span* span = &chain.entry;
-  uint32_t sites = 0;
+  const auto add_layer = [&](LayerKind kind, int64_t outputs, double epsilon = 0) {
+    require_within("the number of layers", chain.layer_count + 1, 0, kMaxLayers);
+    require_within("a layer's width", outputs, 1, kMaxWidth);
+    Layer& layer = chain.layers[chain.layer_count];
+    layer = {nullptr, nullptr,       chain.outputs(), int(outputs), {span->last, span->last},
+             kind,    float(epsilon)};
+    ++chain.layer_count;
+    span = &layer.after;
+  };
+  const auto add_step = [&](StepKind kind, double value) -> Step& {
+    require_within("the number of steps", span->last + 1, 0, kMaxSteps);
+    return chain.steps[span->last++] = {kind, {}, 0, {}, float(value)};
+  };
+  int sites = 0, affines = 0;
   for (const auto& [name, value] : steps) {
     if (name == "linear") {
-      const auto& [weight, bias, outputs] = layers.at(chain.layer_count);
-      require_within("a layer's width", outputs, 1, kMaxWidth);
-      Layer& layer = chain.layers[chain.layer_count];
-      layer = {reinterpret_cast<const void*>(weight),
-               reinterpret_cast<const void*>(bias),
-               chain.outputs(),
-               int(outputs),
-               {span->last, span->last}};
-      ++chain.layer_count;
-      span = &layer.after;
-      continue;
-    }
-    require_within("the number of steps", span->last + 1, 0, kMaxSteps);
-    Step& step = chain.steps[span->last++];
-    if (name == "dropout") {
-      const int64_t threshold = std::llround(value * kDrawLevels);
-      require_within("a dropout's rate times 65536", threshold, 1, kDrawLevels - 1);
-      step.site = {sites++, uint32_t(threshold)};
-      step.value = float(kDrawLevels) / float(kDrawLevels - threshold);
+      add_layer(LayerKind::linear, std::llround(value));
+    } else if (name == "maxout") {
+      const int64_t pieces = std::llround(value);
+      require_within("a maxout's pieces", pieces, 1, chain.outputs());
+      require_within("the units that a maxout leaves over", chain.outputs() % pieces, 0, 0);
+      add_layer(LayerKind::maxout, chain.outputs() / pieces);
+    } else if (name == "layer_norm" || name == "batch_norm") {
+      if (name == "layer_norm") add_layer(LayerKind::normalise, chain.outputs(), value);
+      require_within("the number of norms", affines + 1, 0, kMaxLayers);
+      add_step(StepKind::affine, value).affine = uint8_t(affines++);
+    } else if (name == "dropout") {
+      const Site site = make_site(sites++, value);
+      add_step(StepKind::dropout, double(kDrawLevels) / (kDrawLevels - site.threshold)).site = site;
     } else {
-      step.activation = activation_named(name);
-      step.value = float(value);
+      add_step(StepKind::activation, value).activation = activation_named(name);
     }
   }
-  require_within("the number of weights", layers.size(), chain.layer_count, chain.layer_count);
   return chain;
 }
 
-// `results` are the six fields of a prediction (the first four for identity), or the draws alone.
-inline Job make_job(int dtype, int64_t inputs, const std::vector<StepRequest>& steps,
-                    const std::vector<LayerRequest>& layers, Address input, int64_t rows,
-                    int64_t positions, int output, int64_t samples, Address seed,
-                    int64_t row_offset, bool shared_masks, double z,
-                    const std::vector<Address>& results) {
-  const Chain chain = make_chain(dtype, inputs, steps, layers);
+// A job's sizes, with no addresses yet.
+inline Job make_job(int dtype, int64_t inputs, const std::vector<StepRequest>& steps, int64_t rows,
+                    int64_t positions, int output, int64_t samples, bool shared_masks, double z) {
+  Job job{};
+  job.chain = make_chain(dtype, inputs, steps);
   require_within("the output's code", output, 0, int(Output::sigmoid));
   require_within("samples", samples, 1, kMaxSamples);
-  require_within("the number of rows", rows, 1, kCounterValues);
-  require_within("row_offset", row_offset, 0, kCounterValues - rows);
+  require_within("the number of rows", rows, 1, kCounterValues - 1);
   require_within(
       "the number of positions in a row", positions, 1,
-      least(kCounterValues / ceil_div(chain.widest(), kWordUnits), (int64_t{1} << 40) / rows));
-  Job job{};
-  job.chain = chain;
-  job.input = reinterpret_cast<const void*>(input);
-  job.input_dtype = chain.dtype;
+      least(kCounterValues / ceil_div(job.chain.widest(), kWordUnits), (kCounterValues - 1) / rows));
+  job.input_dtype = job.chain.dtype;
   job.output = Output(output);
   job.points = rows * positions;
   job.positions = positions;
   job.samples = int(samples);
-  job.row_offset = uint32_t(row_offset);
   job.shared_masks = shared_masks;
   job.margin = float(z / std::sqrt(double(samples)));
-  job.seed = reinterpret_cast<const uint64_t*>(seed);
+  return job;
+}
+
+// `addresses` are the seed's, the input's, the steps' tensors' in order (zero if there is none),
+// and the results'. A linear has a weight and a bias, and a norm those, a mean and a variance. The
+// results are the six fields of a prediction (the first four for identity), or the draws alone.
+inline Job bind(Job job, const std::vector<Address>& addresses, int64_t row_offset,
+                int64_t sample_offset) {
+  require_within("row_offset", row_offset, 0, kCounterValues - job.points / job.positions);
+  require_within("the first sample", sample_offset, 0, kMaxSamples);
+  job.row_offset = uint32_t(row_offset);
+  job.sample_offset = uint32_t(sample_offset);
+  size_t taken = 0;
+  const auto take = [&](auto*&... targets) {
+    require_within("the number of addresses", addresses.size(), taken + sizeof...(targets), 1000);
+    ((targets = reinterpret_cast<std::remove_reference_t<decltype(targets)>>(addresses[taken++])),
+     ...);
+  };
+  Chain& chain = job.chain;
+  const auto take_affines = [&](Span steps) {
+    for (int i = steps.first; i < steps.last; ++i) {
+      Affine& affine = chain.affines[chain.steps[i].affine];
+      if (chain.steps[i].kind != StepKind::affine) continue;
+      take(affine.weight, affine.bias, affine.mean, affine.variance);
+    }
+  };
+  take(job.seed, job.input);
+  take_affines(chain.entry);
+  for (int i = 0; i < chain.layer_count; ++i) {
+    if (chain.layers[i].is_linear()) take(chain.layers[i].weight, chain.layers[i].bias);
+    take_affines(chain.layers[i].after);
+  }
   Results& to = job.results;
-  if (results.size() == 1) {
-    to.draws = reinterpret_cast<float*>(results[0]);
+  if (taken + 1 == addresses.size()) {
+    take(to.draws);
     return job;
   }
-  const int fields = job.output == Output::identity ? 4 : 6;
-  require_within("the number of results", results.size(), fields, fields);
-  const std::array targets{&to.mean,        &to.std,     &to.optimistic,
-                           &to.pessimistic, &to.entropy, &to.information};
-  for (int i = 0; i < fields; ++i) *targets[i] = reinterpret_cast<float*>(results[i]);
+  take(to.mean, to.std, to.optimistic, to.pessimistic);
+  if (job.output != Output::identity) take(to.entropy, to.information);
+  require_within("the number of addresses", addresses.size(), taken, taken);
   return job;
+}
+
+inline MaskJob make_mask_job(int64_t site, double rate, int64_t first_sample, int64_t samples,
+                             int64_t first_row, int64_t rows, int64_t row_words, Address seed,
+                             Address words) {
+  require_within("samples", samples, 1, kMaxSamples);
+  require_within("the first sample", first_sample, 0, kMaxSamples);
+  require_within("the number of rows", rows, 1, kCounterValues);
+  require_within("row_offset", first_row, 0, kCounterValues - rows);
+  require_within("a row's units over 32", row_words, 1, kCounterValues);
+  return {make_site(site, rate),
+          uint32_t(first_sample),
+          uint32_t(first_row),
+          samples,
+          rows,
+          row_words,
+          reinterpret_cast<const uint64_t*>(seed),
+          reinterpret_cast<uint32_t*>(words)};
 }
 
 }  // namespace mcdrop

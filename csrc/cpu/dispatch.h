@@ -10,7 +10,7 @@ namespace mcdrop::cpu {
 
 struct InstructionSet {
   std::string_view name;
-  Kernel* run;
+  const Kernel* kernel;
 };
 
 // Those that this machine can run, fastest first.
@@ -21,14 +21,14 @@ inline std::vector<InstructionSet> instruction_sets() {
                     __builtin_cpu_supports("bmi") && __builtin_cpu_supports("popcnt");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", run_avx512});
+    sets.push_back({"avx512", &avx512_kernel});
   }
-  if (avx2) sets.push_back({"avx2", run_avx2});
+  if (avx2) sets.push_back({"avx2", &avx2_kernel});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", run_neon});
+  sets.push_back({"neon", &neon_kernel});
 #else
-  sets.push_back({"baseline", run_baseline});
+  sets.push_back({"baseline", &baseline_kernel});
 #endif
   return sets;
 }

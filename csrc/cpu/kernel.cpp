@@ -1,4 +1,4 @@
-// The CPU kernel. Built once per instruction set, with MCDROP_KERNEL as the name of its entry.
+// The CPU kernel. Built once per instruction set, with MCDROP_KERNEL as the name of its entries.
 #include "kernel.h"
 
 #include <omp.h>
@@ -7,8 +7,10 @@
 
 #include "dots.h"
 #include "first_layer.h"
+#include "mixing.h"
 #include "plan.h"
 #include "products.h"
+#include "schedule.h"
 #include "statistics.h"
 #include "workspace.h"
 
@@ -16,7 +18,8 @@ namespace mcdrop::cpu {
 namespace {
 
 // Takes one tile from its inputs to its moments.
-void run_tile(const Worker& worker) {
+template <class AwaitTurn>
+void run_tile(const Worker& worker, AwaitTurn await_turn) {
   const Chain& chain = worker.job.chain;
   const Activations* buffers = worker.shared.buffers;
   const auto input_of = [&](int next, int width, Span steps) {
@@ -29,7 +32,9 @@ void run_tile(const Worker& worker) {
   for (int index = 0; index < chain.layer_count; ++index) {
     const Layer& layer = chain.layers[index];
     const Target target = input_of(index + 1, layer.outputs, layer.after);
-    if (index == 0 && !expand) {
+    if (!layer.is_linear()) {
+      mix(worker, layer, buffers[index % 2], target);
+    } else if (index == 0 && !expand) {
       multiply_shared(worker, layer, target);
     } else if (worker.plan.few) {
       multiply_few(worker, layer, buffers[index % 2], target);
@@ -37,7 +42,7 @@ void run_tile(const Worker& worker) {
       multiply(worker, layer, buffers[index % 2], target);
     }
   }
-  reduce(worker, buffers[chain.layer_count % 2], buffers[(chain.layer_count + 1) % 2]);
+  reduce(worker, buffers[chain.layer_count % 2], buffers[(chain.layer_count + 1) % 2], await_turn);
 }
 
 template <class Memory>
@@ -47,33 +52,25 @@ int64_t bytes_of(const Job& job, const Plan& plan) {
   return arena.bytes;
 }
 
-bool run(const Job& job, int threads, Method method) {
-  const Plan plan = make_plan(job, threads, method);
+Outcome run(const Job& job, const Options& options) {
+  const Plan plan = make_plan(job, options.threads, options.method);
   const int64_t tile_bytes = bytes_of<TileMemory>(job, plan);
   const int64_t thread_bytes = bytes_of<ThreadMemory>(job, plan);
   const int teams = plan.threads / plan.team;
   char* memory =
       static_cast<char*>(aligned_alloc(128, teams * tile_bytes + plan.threads * thread_bytes));
-  if (!memory) return false;
+  if (!memory) return Outcome::out_of_memory;
 
+  Schedule schedule(job, plan, options.is_interrupted);
   const auto work = [&](int thread) {
     [[maybe_unused]] const FlushSubnormals flush;
     Arena shared{memory + thread / plan.team * tile_bytes};
     Arena own{memory + teams * tile_bytes + thread * thread_bytes};
     Worker worker{job, plan, *job.seed, {plan.team}, {shared, job, plan}, {own, job, plan}, {}};
-    const auto run_block = [&](int64_t block) {
-      for (int round = 0; round < plan.tiling.rounds(job); ++round) {
-        worker.tile = plan.tiling.tile(job, block, round);
-        run_tile(worker);
-      }
-    };
-    const int64_t blocks = plan.tiling.blocks(job);
-    if (teams == 1) {
-      for (int64_t block = 0; block < blocks; ++block) run_block(block);
-    } else {
-#pragma omp for schedule(dynamic) nowait
-      for (int64_t block = 0; block < blocks; ++block) run_block(block);
-    }
+    schedule.run(thread, [&](int64_t block, int round, auto await_turn) {
+      worker.tile = plan.tiling.tile(job, block, round);
+      run_tile(worker, await_turn);
+    });
   };
   if (plan.threads == 1) {
     work(0);
@@ -82,7 +79,7 @@ bool run(const Job& job, int threads, Method method) {
     work(omp_get_thread_num());
   }
   free(memory);
-  return true;
+  return schedule.was_interrupted() ? Outcome::interrupted : Outcome::done;
 }
 
 // The number of layers before the first dropout, and the index of that dropout.
@@ -100,12 +97,10 @@ Prefix find_prefix(const Chain& chain) {
   return {0, 0};
 }
 
-}  // namespace
-
 // What comes before the first dropout is a job of its own, with one sample.
-bool MCDROP_KERNEL(const Job& job, int threads, Method method) {
+Outcome run_job(const Job& job, const Options& options) {
   const auto [layers, step] = find_prefix(job.chain);
-  if (step == 0 && layers == 0) return run(job, threads, method);
+  if (step == 0 && layers == 0) return run(job, options);
 
   Job once = job, sampled = job;
   once.chain.layer_count = layers;
@@ -125,9 +120,26 @@ bool MCDROP_KERNEL(const Job& job, int threads, Method method) {
   once.results.draws = features;
   sampled.input = features;
   sampled.input_dtype = Dtype::float32;
-  const bool done = features && run(once, threads, method) && run(sampled, threads, method);
+  Outcome outcome = features ? run(once, options) : Outcome::out_of_memory;
+  if (outcome == Outcome::done) outcome = run(sampled, options);
   free(features);
-  return done;
+  return outcome;
 }
+
+void draw_masks(const MaskJob& job, int threads) {
+  const int64_t vectors = ceil_div<int64_t>(job.row_words, kLanes);
+  const int64_t count = job.samples * job.rows * vectors;
+#pragma omp parallel for num_threads(threads) if (count > 200)
+  for (int64_t item = 0; item < count; ++item) {
+    const int64_t line = item / vectors, first = item % vectors * kLanes;
+    const Words words = job.draw<Math>(line, lane_numbers(EachLane{}) + uint32_t(first));
+    __builtin_memcpy(job.words + line * job.row_words + first, &words,
+                     least<int64_t>(kLanes, job.row_words - first) * sizeof(uint32_t));
+  }
+}
+
+}  // namespace
+
+const Kernel MCDROP_KERNEL{run_job, draw_masks};
 
 }  // namespace mcdrop::cpu

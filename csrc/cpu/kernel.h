@@ -14,10 +14,20 @@ enum class Method : int {
   subsets,   // each sample adds one tabulated sum for every four inputs
 };
 
-// Returns false if it could not get its workspace.
-using Kernel = bool(const Job& job, int threads, Method method);
+struct Options {
+  int threads;
+  Method method;
+  bool (*is_interrupted)();  // asked now and then during a long job, on the calling thread
+};
+
+enum class Outcome { done, interrupted, out_of_memory };
+
+struct Kernel {
+  Outcome (*run)(const Job& job, const Options& options);
+  void (*draw_masks)(const MaskJob& job, int threads);
+};
 
 // One build of kernel.cpp each.
-Kernel run_baseline, run_avx2, run_avx512, run_neon;
+extern const Kernel baseline_kernel, avx2_kernel, avx512_kernel, neon_kernel;
 
 }  // namespace mcdrop::cpu

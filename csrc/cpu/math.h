@@ -35,6 +35,8 @@ struct Math {
     return x;
   }
 
+  static MCDROP_INLINE Floats inverse_sqrt(Floats x) { return 1.0f / sqrt(x); }
+
   static MCDROP_INLINE Floats exp(Floats x) {
     const Exponential e = exponential(x);
     return e.power * e.excess + e.power;

@@ -29,8 +29,10 @@ constexpr int64_t kMaxTileBytes = 24 << 20;
 constexpr int64_t kSoloTileBytes = 2 << 20, kCachedTileBytes = 256 << 10;
 // Up to this many instances in a whole job, its weights are not worth transposing.
 constexpr int kFewInstances = 12;
-// Less work than this is not worth another thread.
-constexpr double kCyclesPerThread = 15000;
+// Threads share out the rounds of a point only if a tile for each is next to no memory.
+constexpr int64_t kRelayTileBytes = 512 << 10;
+// Less work than this is not worth another thread, in a whole job and in a tile that is shared.
+constexpr double kCyclesPerThread = 15000, kCyclesPerMember = 40000;
 
 struct Plan {
   Tiling tiling;
@@ -38,6 +40,7 @@ struct Plan {
   bool few;  // whether the job has at most kFewInstances
   int threads;
   int team;    // threads to a tile: one, or all
+  bool relay;  // whether threads take turns with the rounds of a point, and merge them in order
   int groups;  // vectors of instances in a full tile
 };
 
@@ -121,6 +124,10 @@ inline Plan make_plan(const Job& job, int threads, Method wanted) {
 
   double work = 10.0 + chain.inputs * 0.5 + chain.outputs() * 16.0 / kLanes, packing = 0;
   for (int i = 0; i < chain.layer_count; ++i) {
+    if (!chain.layers[i].is_linear()) {
+      work += 4.0 * chain.layers[i].inputs / kLanes;
+      continue;
+    }
     work += least(dense_cost(chain.layers[i]), sparse_cost(chain.layers[i], 0.4f));
     packing += packing_cost(chain.layers[i]);
   }
@@ -146,8 +153,15 @@ inline Plan make_plan(const Job& job, int threads, Method wanted) {
   const bool balanced = own_points * plan.threads <= job.points + job.points / 8;
   const bool solo = balanced && instances * instance_bytes <= kSoloTileBytes &&
                     own_points * samples * 4 >= amortised;
-  plan.team = solo ? 1 : plan.threads;
-  points = even_part(solo ? own_points : job.points, points);
+  const int rounds = ceil_div(job.samples, samples);
+  plan.relay = !solo && job.points < 8 * plan.threads && 2 * rounds >= 3 * plan.threads &&
+               samples * instance_bytes <= kRelayTileBytes;
+  points = plan.relay ? 1 : even_part(solo ? own_points : job.points, points);
+  if (!solo && !plan.relay) {
+    const double tile_cycles = work * points * samples + packing;
+    plan.threads = int(least<double>(plan.threads, greatest(1.0, tile_cycles / kCyclesPerMember)));
+  }
+  plan.team = solo || plan.relay ? 1 : plan.threads;
   plan.tiling = {points, samples};
   plan.groups = ceil_div(points * samples, kLanes);
   return plan;

@@ -115,7 +115,9 @@ float live_share(const Activations& from, int width) {
 }
 
 // Whether the layer's input needs its live bits.
-inline bool may_skip(const Layer& layer) { return sparse_cost(layer, 0.1f) < dense_cost(layer); }
+inline bool may_skip(const Layer& layer) {
+  return layer.is_linear() && sparse_cost(layer, 0.1f) < dense_cost(layer);
+}
 
 void multiply(const Worker& worker, const Layer& layer, const Activations& from,
               const Target& target) {

@@ -60,30 +60,20 @@ class Samples {
     }
     values_ = storage_ + first % kLanes;
   }
+  Samples(const Samples&) = delete;
 
   MCDROP_INLINE Floats operator[](int sample) const { return values_[sample]; }
-
-  // Four running sums hide the additions' latency, and keep their rounding errors small.
-  template <class Term>
-  MCDROP_INLINE Floats sum(Term term) const {
-    Floats sums[4] = {};
-    int sample = 0;
-    for (; sample + 4 <= count_; sample += 4) {
-      MCDROP_UNROLL
-      for (int i = 0; i < 4; ++i) sums[i] += term(values_[sample + i]);
-    }
-    for (; sample < count_; ++sample) sums[0] += term(values_[sample]);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
 
   // In two passes. Counting from the first sample makes the mean of equal ones exact.
   MCDROP_INLINE Floats mean() const {
     const Floats first = values_[0];
-    return first + sum([&](Floats value) { return value - first; }) * (1.0f / float(count_));
+    return first +
+           sum_of(count_, [&](int i) { return values_[i] - first; }) * (1.0f / float(count_));
   }
   MCDROP_INLINE Moments<Floats> moments() const {
     const Floats centre = mean();
-    return {centre, sum([&](Floats value) { return (value - centre) * (value - centre); })};
+    return {centre,
+            sum_of(count_, [&](int i) { return (values_[i] - centre) * (values_[i] - centre); })};
   }
 
  private:
@@ -92,23 +82,45 @@ class Samples {
   int count_;
 };
 
-void reduce_units(const Worker& worker, const Activations& outputs, const Activations& entropies,
-                  int point, int first_unit) {
+// Where a few units of one point go in the results.
+struct Slot {
+  int point, first_unit, units;
+  int64_t at;
+
+  MCDROP_INLINE Slot(const Worker& worker, int item) {
+    const int width = worker.job.chain.outputs(), vectors = ceil_div(width, kLanes);
+    point = item / vectors;
+    first_unit = item % vectors * kLanes;
+    units = least(kLanes, width - first_unit);
+    at = (worker.tile.first_point + point) * width + first_unit;
+  }
+};
+
+void write_draws(const Worker& worker, const Activations& outputs, Slot slot) {
+  const Job& job = worker.job;
+  const Samples samples(worker, outputs, slot.point, slot.first_unit, slot.units);
+  const int64_t stride = job.points * job.chain.outputs();
+  float* to = job.results.draws + worker.tile.first_sample * stride + slot.at;
+  for (int i = 0; i < worker.tile.samples; ++i, to += stride) store(to, samples[i], slot.units);
+}
+
+Summary summarise(const Worker& worker, const Activations& outputs, const Activations& entropies,
+                  Slot slot) {
+  const auto of = [&](const Activations& buffer) {
+    return Samples(worker, buffer, slot.point, slot.first_unit, slot.units);
+  };
+  return {of(outputs).moments(),
+          worker.job.output == Output::sigmoid ? of(entropies).mean() : Floats{}};
+}
+
+// Adds a tile's samples to those of the earlier rounds.
+void merge(const Worker& worker, const Summary& summary, Slot slot) {
   const Job& job = worker.job;
   const Tile& tile = worker.tile;
   const Results& results = job.results;
-  const int width = job.chain.outputs(), units = least(kLanes, width - first_unit);
-  const int64_t at = (tile.first_point + point) * width + first_unit;
-  const Samples samples(worker, outputs, point, first_unit, units);
-  if (results.draws) {
-    for (int sample = 0; sample < tile.samples; ++sample) {
-      store(results.draws + (tile.first_sample + sample) * job.points * width + at, samples[sample],
-            units);
-    }
-    return;
-  }
-
-  Moments<Floats> moments = samples.moments();
+  const int64_t at = slot.at;
+  const int units = slot.units;
+  Moments<Floats> moments = summary.moments;
   if (tile.first_sample) {
     Moments<Floats> all{load(results.mean + at, units), load(results.std + at, units)};
     all.merge(float(tile.first_sample), moments, float(tile.samples));
@@ -117,8 +129,7 @@ void reduce_units(const Worker& worker, const Activations& outputs, const Activa
   store(results.mean + at, moments.mean, units);
 
   if (job.output == Output::sigmoid) {
-    const Floats sum =
-        Samples(worker, entropies, point, first_unit, units).mean() * float(tile.samples);
+    const Floats sum = summary.entropy * float(tile.samples);
     const Floats earlier = tile.first_sample ? load(results.information + at, units) : Floats{};
     Floats information = running_mean(earlier, tile.first_sample, sum, tile.samples);
     if (worker.job.ends_with(tile)) {
@@ -162,7 +173,9 @@ void reduce_softmax_entropy(const Worker& worker, int point) {
 }
 
 // `spare` is the buffer that the logits are not in.
-void reduce(const Worker& worker, const Activations& logits, const Activations& spare) {
+template <class AwaitTurn>
+void reduce(const Worker& worker, const Activations& logits, const Activations& spare,
+            AwaitTurn await_turn) {
   const Job& job = worker.job;
   const int width = job.chain.outputs(), vectors = ceil_div(width, kLanes);
   if (job.output == Output::softmax) {
@@ -173,10 +186,23 @@ void reduce(const Worker& worker, const Activations& logits, const Activations& 
     worker.team.each_small(worker.groups(),
                            [&](int group) { sigmoid(logits, spare, group, width); });
   }
-  worker.team.each_small(worker.tile.points * vectors, [&](int item) {
-    reduce_units(worker, logits, spare, item / vectors, item % vectors * kLanes);
-  });
-  if (job.output == Output::softmax && !job.results.draws) {
+  const int slots = worker.tile.points * vectors;
+  if (job.results.draws) {
+    return worker.team.each_small(slots,
+                                  [&](int item) { write_draws(worker, logits, {worker, item}); });
+  }
+  if (worker.plan.relay) {
+    Summary* summaries = worker.shared.summaries;
+    for (int i = 0; i < slots; ++i) summaries[i] = summarise(worker, logits, spare, {worker, i});
+    await_turn();
+    for (int i = 0; i < slots; ++i) merge(worker, summaries[i], {worker, i});
+  } else {
+    worker.team.each_small(slots, [&](int item) {
+      const Slot slot(worker, item);
+      merge(worker, summarise(worker, logits, spare, slot), slot);
+    });
+  }
+  if (job.output == Output::softmax) {
     worker.team.each_small(worker.tile.points,
                            [&](int point) { reduce_softmax_entropy(worker, point); });
   }

@@ -1,7 +1,8 @@
-// Dropout and activations, on 32 units of a group at a time while they are in L1.
+// Dropout, activations and affines, on 32 units of a group at a time while they are in L1.
 #pragma once
 
 #include "../activations.h"
+#include "../affine.h"
 #include "../philox.h"
 #include "math.h"
 #include "transpose.h"
@@ -38,6 +39,18 @@ struct Target {
   bool mark_live;  // whether a product will read the buffer
 };
 
+void apply_affine(const Affine& affine, float epsilon, int first_unit, int units, Floats* values) {
+  for (int first = 0; first < units; first += kLanes) {
+    const int count = least(kLanes, units - first);
+    const auto [centre, scale, shift] = scaling_of<Math>(affine, epsilon, [&](const float* array) {
+      return load(array + first_unit + first, count);
+    });
+    for (int i = 0; i < count; ++i) {
+      values[first + i] = scaled(values[first + i], Scaling<float>{centre[i], scale[i], shift[i]});
+    }
+  }
+}
+
 void apply_steps(const Worker& worker, const Target& target, int group, int word) {
   constexpr int kRun = 8;
   Floats* values = target.buffer.at(group, word * kWordUnits);
@@ -47,7 +60,12 @@ void apply_steps(const Worker& worker, const Target& target, int group, int word
 
   for (int index = target.steps.first; index < target.steps.last; ++index) {
     const Step step = worker.job.chain.steps[index];
-    if (!step.is_dropout()) {
+    if (step.kind == StepKind::affine) {
+      apply_affine(worker.job.chain.affines[step.affine], step.value, word * kWordUnits, units,
+                   values);
+      continue;
+    }
+    if (step.kind == StepKind::activation) {
       for (int unit = 0; unit < padded; unit += kRun) {
         activate<Math, kRun>(step.activation, step.value, values + unit);
       }

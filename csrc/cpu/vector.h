@@ -178,6 +178,19 @@ MCDROP_INLINE float lane_sum(Floats values) {
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
+// term(0) + term(1) + ... Four running sums hide the additions' latency, and round less than one.
+template <class Term>
+MCDROP_INLINE Floats sum_of(int count, Term term) {
+  Floats sums[4] = {};
+  int first = 0;
+  for (; first + 4 <= count; first += 4) {
+    MCDROP_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] += term(first + i);
+  }
+  for (; first < count; ++first) sums[0] += term(first);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
 // A squared deviation of a small probability is often subnormal, and Intel cores take about a
 // hundred times as long over such a result. This flushes them to zero while it lives.
 class FlushSubnormals {

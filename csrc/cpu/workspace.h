@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../chain.h"
+#include "../welford.h"
 #include "plan.h"
 #include "team.h"
 #include "vector.h"
@@ -61,19 +62,27 @@ struct SharedInputs {
   }
 };
 
+// Of one tile's samples, with units as lanes.
+struct Summary {
+  Moments<Floats> moments;
+  Floats entropy;  // a sigmoid's mean
+};
+
 // What a team shares.
 struct TileMemory {
   Activations buffers[2];
   SharedInputs inputs;
-  Floats* entropies;  // [group]: of each instance's softmax
-  Floats* rows;       // [instance][vector of inputs], for a job with few instances
+  Floats* entropies;   // [group]: of each instance's softmax
+  Floats* rows;        // [instance][vector of inputs], for a job with few instances
+  Summary* summaries;  // [vector of outputs], while a tile in a relay awaits its turn
 
   TileMemory(Arena& arena, const Job& job, const Plan& plan)
       : buffers{{arena, buffer_width(job, plan.method, 0), plan.groups},
                 {arena, buffer_width(job, plan.method, 1), plan.groups}},
         inputs(arena, job, plan),
         entropies(arena.take<Floats>(plan.groups)),
-        rows(arena.take<Floats>(plan.few * kFewInstances * ceil_div(job.chain.widest(), kLanes))) {}
+        rows(arena.take<Floats>(plan.few * kFewInstances * ceil_div(job.chain.widest(), kLanes))),
+        summaries(arena.take<Summary>(plan.relay * ceil_div(job.chain.outputs(), kLanes))) {}
 };
 
 constexpr int kSubsetUnits = 4, kSubsets = 1 << kSubsetUnits;

@@ -25,6 +25,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(Kernel::wide))
   run_wide<Element>(job, plan, memory);
 }
 
+__global__ void mask_kernel(const MaskJob job) { write_masks(job); }
+
 static_assert(sizeof(Job) + sizeof(Plan) + sizeof(WideMemory) <= 4096);
 
 namespace {
@@ -104,7 +106,7 @@ std::string obstacle(int device) {
 
 // The first call for a device also lets every kernel use all of its shared memory. Doing so once,
 // and not for each launch, keeps threads with different heads from lowering each other's limit.
-Device limits_of(int device) {
+static Device limits_of(int device) {
   static std::mutex mutex;
   static std::map<int, Device> known;
   const std::lock_guard lock(mutex);
@@ -124,10 +126,13 @@ Device limits_of(int device) {
   return known[device] = limits;
 }
 
-void launch(const Job& job, const Plan& plan, void* workspace, int device, uintptr_t stream) {
+Launch::Launch(const Job& job, int device)
+    : job(job), plan(make_plan(job, limits_of(device))), device(device) {}
+
+void Launch::run(uintptr_t workspace, uintptr_t stream) const {
   const DeviceGuard guard(device);
   const bool wide = plan.kernel == Kernel::wide;
-  Arena arena{wide ? static_cast<char*>(workspace) : nullptr};
+  Arena arena{wide ? reinterpret_cast<char*>(workspace) : nullptr};
   WideMemory memory(arena, job.chain, plan);
   // The runtime reads as many of these as the kernel has parameters.
   void* arguments[] = {const_cast<Job*>(&job), const_cast<Plan*>(&plan), &memory};
@@ -143,6 +148,14 @@ void launch(const Job& job, const Plan& plan, void* workspace, int device, uintp
   config.numAttrs = wide ? 1 : 0;
   check(cudaLaunchKernelExC(&config, entry_of(plan.kernel, job.chain.dtype), arguments),
         "launch its kernel");
+}
+
+void draw_masks(const MaskJob& job, int device, uintptr_t stream) {
+  const DeviceGuard guard(device);
+  const int64_t blocks = ceil_div<int64_t>(job.samples * job.rows * job.row_words, kThreads);
+  mask_kernel<<<int(least<int64_t>(blocks, 1 << 16)), kThreads, 0,
+                reinterpret_cast<cudaStream_t>(stream)>>>(job);
+  check(cudaGetLastError(), "launch its kernel");
 }
 
 }  // namespace mcdrop::cuda

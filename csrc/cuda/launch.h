@@ -14,9 +14,17 @@ std::string describe_build();
 // Why the kernel cannot run on this device, or nothing if it can.
 std::string obstacle(int device);
 
-Device limits_of(int device);
+struct Launch {
+  Job job;
+  Plan plan;
+  int device;
 
-// Queues one kernel on the stream, and does not wait for it.
-void launch(const Job& job, const Plan& plan, void* workspace, int device, uintptr_t stream);
+  Launch(const Job& job, int device);
+
+  // Queues one kernel on the stream, and does not wait for it.
+  void run(uintptr_t workspace, uintptr_t stream) const;
+};
+
+void draw_masks(const MaskJob& job, int device, uintptr_t stream);
 
 }  // namespace mcdrop::cuda

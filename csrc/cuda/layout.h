@@ -63,9 +63,9 @@ MCDROP_INLINE int padded_bytes(int width, Dtype dtype) {
   return round_up(width, kWordUnits) * element_bytes(dtype);
 }
 
-// What turns an instance's logits into probabilities.
+// What turns an instance's logits into probabilities, or gives its units mean 0 and variance 1.
 struct alignas(16) Normaliser {
-  float top, scale, entropy, unused;
+  float centre, scale, entropy, unused;
 };
 
 // One piece of a reduction that is spread over several warps.
@@ -93,10 +93,8 @@ struct NarrowMemory {
   Sheet sheet;  // each warp owns 16 rows until the logits are in
   Normaliser* normalisers;
 
-  MCDROP_INLINE NarrowMemory(Arena& arena, const Chain& chain) {
-    int width = kNarrowChunkUnits;
-    for (int i = 0; i < chain.layer_count; ++i) width = greatest(width, chain.layers[i].outputs);
-    sheet.pitch = Sheet::pitch_for(width);
+  MCDROP_INLINE NarrowMemory(Arena& arena, Kernel size) {
+    sheet.pitch = Sheet::pitch_for(narrow_outputs(size));
     sheet.values = arena.take<float>(kBlockRows * sheet.pitch);
     normalisers = arena.take<Normaliser>(kBlockRows);
   }
@@ -104,7 +102,7 @@ struct NarrowMemory {
 
 // The odd chunk in the pitch spreads eight rows over all the banks.
 MCDROP_INLINE Matrix take_resident_weights(Arena& arena, const Layer& layer, Dtype dtype) {
-  const int pitch = padded_bytes(layer.inputs, dtype) + kChunkBytes;
+  const int pitch = layer.is_linear() ? padded_bytes(layer.inputs, dtype) + kChunkBytes : 0;
   return {arena.take<char>(int64_t(round_up(layer.outputs, kFragmentColumns)) * pitch), pitch};
 }
 
@@ -187,7 +185,7 @@ struct WideMemory {
     pieces = arena.take<Piece>(plan.blocks * kWarps);
     for (int i = 0; i < chain.layer_count; ++i) {
       const Layer& layer = chain.layers[i];
-      if (is_aligned(layer, chain.dtype)) {
+      if (!layer.is_linear() || is_aligned(layer, chain.dtype)) {
         weights[i] = {static_cast<char*>(const_cast<void*>(layer.weight)),
                       layer.inputs * element_bytes(chain.dtype)};
       } else {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "fragments.cuh"
+#include "mixing.cuh"
 #include "statistics.cuh"
 #include "steps.cuh"
 
@@ -47,11 +48,31 @@ MCDROP_DEVICE void multiply_rows(Sums<Element> (&sums)[Fragments], int outputs, 
   }
 }
 
-// Leaves the logits of a warp's instances in its `rows`. `weights` is where the layers' start.
+// A layer without weights, in place. Two lanes share each row.
+MCDROP_DEVICE void mix_rows(const Layer& layer, Sheet rows) {
+  const int row = lane_index() / 2, own = lane_index() % 2 * kRunUnits;
+  const auto read_run = [&](int unit) { return load_run(rows.at(row, unit)); };
+  sync_warp();  // or it could read values that other lanes have not written
+  if (layer.kind == LayerKind::normalise) {
+    const Scaling<float> scaling = normalisation<2>(layer, read_run);
+    for (int unit = own; unit < layer.outputs; unit += 2 * kRunUnits) {
+      store_run<float>(rows.at(row, unit), scaled_run(read_run(unit), scaling));
+    }
+  } else if (own == 0) {  // alone, since it writes over inputs that it has finished with
+    for (int unit = 0; unit < layer.outputs; unit += kRunUnits) {
+      store_run<float>(rows.at(row, unit), maxout_run(layer, unit, [&](int input) {
+                         return load(rows.at(row, input));
+                       }));
+    }
+  }
+}
+
+// Leaves the logits of a warp's instances in its rows of `sheet`. `weights` is where the layers' start.
 template <class Element, int Fragments>
-MCDROP_DEVICE void run_warp(const Context& context, Sheet rows, Arena weights) {
+MCDROP_DEVICE void run_warp(const Context& context, Sheet sheet, Arena weights) {
   const Chain& chain = context.job.chain;
   const int first_instance = warp_index() * kFragmentRows;
+  const Sheet rows{sheet.at(first_instance, 0), sheet.pitch};
   // Up to 64 units from `first_unit`, written `shift` columns to the left.
   const auto apply = [&](Span steps, int width, int first_unit, int shift, auto read) {
     const int words = width - first_unit > kWordUnits ? 2 : 1;
@@ -65,8 +86,7 @@ MCDROP_DEVICE void run_warp(const Context& context, Sheet rows, Arena weights) {
                 });
   };
 
-  for (int index = 0; index < chain.layer_count; ++index) {
-    const Layer& layer = chain.layers[index];
+  const auto multiply = [&](const Layer& layer, int index) {
     const Matrix matrix = take_resident_weights(weights, layer, chain.dtype);
     Sums<Element> sums[Fragments];
     MCDROP_UNROLL
@@ -90,6 +110,11 @@ MCDROP_DEVICE void run_warp(const Context& context, Sheet rows, Arena weights) {
       if (i * kFragmentColumns >= layer.outputs) break;
       sums[i].write(rows, 0, i * kFragmentColumns);
     }
+  };
+
+  for (int index = 0; index < chain.layer_count; ++index) {
+    const Layer& layer = chain.layers[index];
+    layer.is_linear() ? multiply(layer, index) : mix_rows(layer, rows);
     // Even with no steps, the next layer needs zeros up to a whole word.
     if (layer.after.first == layer.after.last && index + 1 == chain.layer_count) return;
     sync_warp();  // or the steps could start on sums that other lanes have not written
@@ -105,26 +130,24 @@ template <class Element, Kernel Size>
 MCDROP_DEVICE void run_narrow(const Job& job, const Plan& plan) {
   const Chain& chain = job.chain;
   Arena arena{shared_memory()};
-  const NarrowMemory memory(arena, chain);
+  const NarrowMemory memory(arena, Size);
   const Arena weights = arena;
   for (int index = 0; index < chain.layer_count; ++index) {
     const Layer& layer = chain.layers[index];
+    if (!layer.is_linear()) continue;
     copy_weights<Element, BlockTeam>(layer, take_resident_weights(arena, layer, chain.dtype),
                                      round_up(layer.outputs, kFragmentColumns));
   }
 
-  const Sheet rows{memory.sheet.at(warp_index() * kFragmentRows, 0), memory.sheet.pitch};
-  Context context{job, {}};
-  for (int64_t block = block_index(); block < plan.tiling.blocks(job); block += block_count()) {
-    for (int round = 0; round < plan.tiling.rounds(job); ++round) {
-      context.tile = plan.tiling.tile(job, block, round);
-      sync_block();  // or a warp could outrun the weights, or overwrite the last tile's logits
-      if (warp_index() * kFragmentRows < context.tile.instances()) {
-        run_warp<Element, narrow_outputs(Size) / kFragmentColumns>(context, rows, weights);
-      }
-      sync_block();  // or the statistics could read logits that another warp has not finished
-      summarise<BlockTeam>(context, plan.tiling, {memory.sheet, memory.normalisers, nullptr});
+  for (Context context{job, plan.tiling.tile(job, block_index(), 0)};
+       context.tile.first_point < job.points;
+       context.tile = plan.tiling.after(job, context.tile, block_count())) {
+    sync_block();  // or a warp could outrun the weights, or overwrite the last tile's logits
+    if (warp_index() * kFragmentRows < context.tile.instances()) {
+      run_warp<Element, narrow_outputs(Size) / kFragmentColumns>(context, memory.sheet, weights);
     }
+    sync_block();  // or the statistics could read logits that another warp has not finished
+    summarise<BlockTeam>(context, plan.tiling, {memory.sheet, memory.normalisers, nullptr});
   }
 }
 

@@ -29,6 +29,7 @@ inline int columns_of(Product product, Dtype dtype) {
 
 inline double product_cycles(const Layer& layer, Dtype dtype, int instances, int blocks,
                              Product product) {
+  if (!layer.is_linear()) return kGridBarrierCycles + 0.4 * instances * layer.inputs / blocks;
   const int columns = columns_of(product, dtype);
   const int slices = ceil_div(layer.inputs * element_bytes(dtype), kSliceBytes);
   const int64_t tiles = int64_t(ceil_div(instances, kBlockRows)) * ceil_div(layer.outputs, columns);
@@ -109,17 +110,17 @@ inline double wide_cycles(const Job& job, const Plan& plan) {
 // Nothing if the chain does not fit.
 inline std::optional<Plan> plan_narrow(const Job& job, const Device& device) {
   const Chain& chain = job.chain;
-  Arena arena{nullptr};
-  NarrowMemory(arena, chain);
   int widest = 0;
-  for (int i = 0; i < chain.layer_count; ++i) {
-    widest = std::max(widest, chain.layers[i].outputs);
-    take_resident_weights(arena, chain.layers[i], chain.dtype);
-  }
+  for (int i = 0; i < chain.layer_count; ++i) widest = std::max(widest, chain.layers[i].outputs);
   Plan plan{};
   plan.kernel =
       widest <= narrow_outputs(Kernel::narrow_64) ? Kernel::narrow_64 : Kernel::narrow_128;
-  if (widest == 0 || widest > narrow_outputs(plan.kernel) ||
+  Arena arena{nullptr};
+  NarrowMemory(arena, plan.kernel);
+  for (int i = 0; i < chain.layer_count; ++i) {
+    take_resident_weights(arena, chain.layers[i], chain.dtype);
+  }
+  if (widest == 0 || !chain.layers[0].is_linear() || widest > narrow_outputs(plan.kernel) ||
       arena.bytes > device.shared_per_block) {
     return {};
   }
@@ -137,8 +138,8 @@ inline double narrow_cycles(const Job& job, const Plan& plan) {
   double cycles = 2000 + 20.0 * job.chain.inputs;
   for (int i = 0; i < job.chain.layer_count; ++i) {
     const Layer& layer = job.chain.layers[i];
-    cycles +=
-        layer.outputs * (20.0 + layer.inputs * (job.chain.dtype == Dtype::float32 ? 0.7 : 0.15));
+    const double per_weight = job.chain.dtype == Dtype::float32 ? 0.7 : 0.15;
+    cycles += layer.outputs * (20.0 + (layer.is_linear() ? layer.inputs * per_weight : 10));
   }
   return cycles * ceil_div<int64_t>(plan.tiling.blocks(job), plan.blocks) * plan.tiling.rounds(job);
 }

@@ -37,6 +37,7 @@ MCDROP_DEVICE void sync_grid() { cooperative_groups::this_grid().sync(); }
 // Every lane of the warp takes part in this, and in the matrix operations below.
 MCDROP_DEVICE uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+MCDROP_DEVICE float inverse_root(float value) { return rsqrtf(value); }
 MCDROP_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 MCDROP_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 MCDROP_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }

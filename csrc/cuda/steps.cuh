@@ -1,7 +1,8 @@
-// Dropout and activations, on 32 mask words for each warp at a time.
+// Dropout, activations and affines, on 32 mask words for each warp at a time.
 #pragma once
 
 #include "../activations.h"
+#include "../affine.h"
 #include "../philox.h"
 #include "elements.cuh"
 
@@ -68,13 +69,25 @@ MCDROP_DEVICE void apply_steps(const Context& context, Span steps, int width, in
 
     for (int index = steps.first; index < steps.last; ++index) {
       const Step& step = all[index];
-      if (!step.is_dropout()) {
+      if (step.kind == StepKind::activation) {
         activate<Math, kValues>(step.activation, step.value, values);
         continue;
       }
+      if (step.kind == StepKind::affine) {
+        MCDROP_UNROLL
+        for (int i = 0; i < kValues; ++i) {
+          const int unit = least(places[i / kRunUnits].unit + i % kRunUnits, width - 1);
+          values[i] = scaled(
+              values[i], scaling_of<Math>(context.job.chain.affines[step.affine], step.value,
+                                          [&](const float* array) { return load(array + unit); }));
+        }
+        continue;
+      }
       // A second dropout between two layers is rare, and each sharer draws its own bits of it.
+      // A volatile seed keeps Philox's twenty round keys from taking registers beside the values.
+      const volatile uint64_t& seed = *context.job.seed;
       const uint32_t keep = index == drawn ? first_keep
-                                           : keep_bits<Math>(load(context.job.seed), step.site,
+                                           : keep_bits<Math>(seed, step.site,
                                                              context.identity(point, instance),
                                                              width, word, 15u << near | 15u << far);
       const uint32_t bits[2] = {keep >> near, keep >> far};
@@ -104,6 +117,14 @@ MCDROP_DEVICE void apply_steps_to_tile(const Context& context, Span steps, int w
     apply_steps(context, steps, width, item < count ? item / words : -1, item % words, kWarpLanes,
                 read, write);
   });
+}
+
+MCDROP_DEVICE void write_masks(const MaskJob& job) {
+  const int64_t count = job.samples * job.rows * job.row_words;
+  for (int64_t item = int64_t(block_index()) * kThreads + thread_index(); item < count;
+       item += int64_t(block_count()) * kThreads) {
+    store(job.words + item, job.draw<Math>(item / job.row_words, uint32_t(item % job.row_words)));
+  }
 }
 
 }  // namespace mcdrop::cuda

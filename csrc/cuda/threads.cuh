@@ -47,6 +47,7 @@ struct Math {
     low = uint32_t(product);
   }
   static MCDROP_DEVICE float sqrt(float x) { return sqrtf(x); }
+  static MCDROP_DEVICE float inverse_sqrt(float x) { return inverse_root(x); }
   static MCDROP_DEVICE float exp(float x) { return expf(x); }
   static MCDROP_DEVICE float expm1(float x) { return expm1f(x); }
   static MCDROP_DEVICE float tanh(float x) { return tanhf(x); }

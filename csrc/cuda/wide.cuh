@@ -2,6 +2,7 @@
 // time, with a barrier in between and the activations in a workspace of bounded size.
 #pragma once
 
+#include "mixing.cuh"
 #include "products.cuh"
 #include "statistics.cuh"
 
@@ -40,21 +41,42 @@ MCDROP_DEVICE void run_wide_tile(const Context& context, const Plan& plan, const
   const Chain& chain = context.job.chain;
   for (int index = enter_chain<Element>(context, plan, memory, transposed);
        index < chain.layer_count; ++index) {
-    sync_grid();  // or a product could start before its input is whole
-    const Product product = plan.products[index];
-    if (product.large) {
-      multiply_layer<Shape<Element, true>>(context, memory, index, product.splits);
-    } else {
-      multiply_layer<Shape<Element, false>>(context, memory, index, product.splits);
-    }
-    if (product.splits == 1) continue;
-    sync_grid();  // or a total could miss another block's split
+    sync_grid();  // or a layer could start before its input is whole
     const Layer& layer = chain.layers[index];
+    const Product product = plan.products[index];
+    const Matrix inputs = Destination<Element>{chain, memory, index}.matrix();
+    const auto input_run = [&](int instance, int unit) {
+      return load_run(reinterpret_cast<const Element*>(inputs.at(instance)), unit, layer.inputs);
+    };
+    if (layer.is_linear()) {
+      if (product.large) {
+        multiply_layer<Shape<Element, true>>(context, memory, index, product.splits);
+      } else {
+        multiply_layer<Shape<Element, false>>(context, memory, index, product.splits);
+      }
+      if (product.splits == 1) continue;
+      sync_grid();  // or a total could miss another block's split
+    } else if (layer.kind == LayerKind::normalise) {
+      for (int i = GridTeam::warp(); i < context.tile.instances(); i += GridTeam::warps()) {
+        const auto own =
+            normalisation<kWarpLanes>(layer, [&](int unit) { return input_run(i, unit); });
+        if (lane_index() == 0) store(memory.normalisers + i, {own.centre, own.scale, 0, 0});
+      }
+      sync_grid();  // or an instance could be scaled before its moments are written
+    }
     const PartialSums partial(context, memory, layer);
-    apply_steps_to_tile<GridTeam>(
-        context, layer.after, layer.outputs,
-        [&](Place place) { return partial.total(product.splits, place); },
-        Destination<Element>{chain, memory, index + 1});
+    const auto output_run = [&](Place place) {
+      if (layer.is_linear()) return partial.total(product.splits, place);
+      if (layer.kind == LayerKind::maxout) {
+        return maxout_run(layer, place.unit, [&](int unit) {
+          return load_element<Element>(inputs.at(place.instance), unit);
+        });
+      }
+      const Normaliser own = load(memory.normalisers + place.instance);
+      return scaled_run(input_run(place.instance, place.unit), {own.centre, own.scale, 0});
+    };
+    apply_steps_to_tile<GridTeam>(context, layer.after, layer.outputs, output_run,
+                                  Destination<Element>{chain, memory, index + 1});
   }
   sync_grid();  // or the statistics could start before the logits are whole
   summarise<GridTeam>(context, plan.tiling, {memory.logits, memory.normalisers, memory.pieces});
@@ -68,15 +90,12 @@ MCDROP_DEVICE void run_wide(const Job& job, const Plan& plan, const WideMemory& 
       copy_weights<Element, GridTeam>(layer, memory.weights[index], layer.outputs);
     }
   }
-  Context context{job, {}};
   bool transposed = false;
-  for (int64_t block = 0; block < plan.tiling.blocks(job); ++block) {
-    for (int round = 0; round < plan.tiling.rounds(job); ++round) {
-      // With layers, the next tile meets a barrier before it touches what the statistics read.
-      if (job.chain.layer_count == 0) sync_grid();  // or it could overwrite the last tile's logits
-      context.tile = plan.tiling.tile(job, block, round);
-      run_wide_tile<Element>(context, plan, memory, transposed);
-    }
+  for (Context context{job, plan.tiling.tile(job, 0, 0)}; context.tile.first_point < job.points;
+       context.tile = plan.tiling.after(job, context.tile, 1)) {
+    // With layers, the next tile meets a barrier before it touches what the statistics read.
+    if (job.chain.layer_count == 0) sync_grid();  // or it could overwrite the last tile's logits
+    run_wide_tile<Element>(context, plan, memory, transposed);
   }
 }
 

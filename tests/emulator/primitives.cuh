@@ -25,6 +25,7 @@ inline uint32_t shuffle(uint32_t value, int lane, CallSite site = {}) {
   return collective(Operation::shuffle, {{value, uint32_t(lane)}}, site).words[0];
 }
 
+inline float inverse_root(float value) { return 1 / __builtin_sqrtf(value); }
 inline int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 inline uint32_t bits_of(float value) { return emulator::bit_cast<uint32_t>(value); }
 inline float float_of(uint32_t bits) { return emulator::bit_cast<float>(bits); }

@@ -22,31 +22,30 @@ class JobFiles {
 
   explicit JobFiles(const std::filesystem::path& folder) : folder_(folder) {
     std::ifstream text(folder / "job.txt");
-    int dtype, output, step_count, result_count;
+    int dtype, output, step_count, tensor_count, result_count;
     int64_t inputs, rows, positions, samples, row_offset, misalignment;
     bool shared_masks;
     double z;
-    text >> dtype >> inputs >> rows >> positions >> output >> samples >> row_offset >>
-        shared_masks >> z >> misalignment >> step_count;
+    text >> dtype >> inputs >> rows >> positions >> output >> samples >> shared_masks >> z >>
+        row_offset >> misalignment >> tensor_count >> result_count >> step_count;
     std::deque<std::string> names(step_count);
     std::vector<mcdrop::StepRequest> steps;
-    std::vector<mcdrop::LayerRequest> layers;
     for (std::string& name : names) {
       double value;
       text >> name >> value;
       steps.emplace_back(name, value);
-      if (name != "linear") continue;
-      const std::string index = std::to_string(layers.size());
-      layers.emplace_back(read("weight" + index, misalignment), read("bias" + index, misalignment),
-                          0);
-      text >> std::get<2>(layers.back());
     }
-    text >> result_count;
-    for (int i = 0; i < result_count; ++i)
+    std::vector<mcdrop::Address> addresses{read("seed", 0)};
+    for (int i = 0; i < tensor_count; ++i) {
+      addresses.push_back(read("tensor" + std::to_string(i), misalignment));
+    }
+    for (int i = 0; i < result_count; ++i) {
       results_.push_back(read("result" + std::to_string(i), 0));
-    job =
-        mcdrop::make_job(dtype, inputs, steps, layers, read("input", misalignment), rows, positions,
-                         output, samples, read("seed", 0), row_offset, shared_masks, z, results_);
+      addresses.push_back(results_.back());
+    }
+    job = mcdrop::bind(
+        mcdrop::make_job(dtype, inputs, steps, rows, positions, output, samples, shared_masks, z),
+        addresses, row_offset, 0);
   }
 
   // Full of NaN.

@@ -18,6 +18,7 @@ int main(int count, char** arguments) {
   job.samples = number(6);
   chain.inputs = number(7);
   chain.entry = {0, 1};
+  chain.steps[0].kind = StepKind::dropout;
   chain.steps[0].site.threshold = 1;
   for (int i = 8; i < count; ++i) {
     Layer& layer = chain.layers[chain.layer_count];
