@@ -7,8 +7,9 @@ from importlib.metadata import version
 import torch
 from torch import Tensor, nn
 
-from . import FusedMCHead, _native, kernel, reference
+from . import FusedMCHead, ops, reference
 from .baseline import BatchedHead, milliseconds
+from .native import _native, device_obstacle
 
 ROWS, SAMPLES, TOLERANCE = 16, 100, 1e-5
 
@@ -24,8 +25,11 @@ def _make_head(device: str) -> tuple[nn.Sequential, FusedMCHead, Tensor]:
 def _check(name: str, device: str, instruction_set: int = 0) -> bool:
     _, head, x = _make_head(device)
     expected = [field for field in reference.predict(head, x, seed=1) if field is not None]
-    results = [torch.full_like(field, torch.nan, dtype=x.dtype) for field in expected]
-    kernel.run(*head._prepare(x, None, 1, 0), results, instruction_set)
+    program = head._current().program
+    assert program is not None
+    x, tensors = head._operands(program, x)
+    plan = ops.plan_of(x, tensors, program.text, True, head._sampling(None, False))
+    results = plan.run(x, tensors, head._masks(x.device, 1, 0), instruction_set)
     error = float(torch.stack([(a - b).abs().max() for a, b in zip(results, expected)]).max())
     passed = error < TOLERANCE
     print(f"  {name:9} {'ok' if passed else 'WRONG'}: within {error:.0e} of the float64 reference")
@@ -50,7 +54,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         print("GPU: torch sees none")
     else:
-        obstacle = kernel.device_obstacle(torch.device("cuda", torch.cuda.current_device()))
+        obstacle = device_obstacle(torch.device("cuda", torch.cuda.current_device()))
         print(f"GPU: {torch.cuda.get_device_name()}" + (obstacle and f", unused: {obstacle}"))
         devices += [] if obstacle else ["cuda"]
 

@@ -7,8 +7,9 @@ CUDA_BUILD: str | None
 
 def cuda_obstacle(device: int, /) -> str: ...
 
-class CudaPlan:
+class CudaLaunch:
     workspace_bytes: int
+    def run(self, workspace: int, stream: int, /) -> None: ...
 
 class Job:
     def __init__(
@@ -16,19 +17,41 @@ class Job:
         dtype: int,
         inputs: int,
         steps: Sequence[tuple[str, float]],
-        layers: Sequence[tuple[int, int, int]],
-        input: int,
         rows: int,
         positions: int,
         output: int,
         samples: int,
-        seed: int,
-        row_offset: int,
         shared_masks: bool,
         z: float,
-        results: Sequence[int],
         /,
     ) -> None: ...
-    def run_cpu(self, threads: int, instruction_set: int, method: int, /) -> None: ...
-    def plan_cuda(self, device: int, /) -> CudaPlan: ...
-    def run_cuda(self, plan: CudaPlan, workspace: int, device: int, stream: int, /) -> None: ...
+    def run_cpu(
+        self,
+        addresses: Sequence[int],
+        row_offset: int,
+        sample_offset: int,
+        threads: int,
+        instruction_set: int,
+        method: int,
+        /,
+    ) -> None: ...
+    def plan_cuda(
+        self, addresses: Sequence[int], row_offset: int, sample_offset: int, device: int, /
+    ) -> CudaLaunch: ...
+
+class MaskJob:
+    def __init__(
+        self,
+        site: int,
+        rate: float,
+        first_sample: int,
+        samples: int,
+        first_row: int,
+        rows: int,
+        row_words: int,
+        seed: int,
+        words: int,
+        /,
+    ) -> None: ...
+    def run_cpu(self, threads: int, /) -> None: ...
+    def run_cuda(self, device: int, stream: int, /) -> None: ...

@@ -1,13 +1,18 @@
-"""What the kernels compute: a chain of steps, and how to take them in PyTorch."""
+"""What the kernels compute: a chain of steps, and how to take them in PyTorch.
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+A chain's tensors travel beside it as one list, in the order of the steps. Steps see units on the
+last axis, whatever axis the module keeps them on.
+"""
+
+import functools
+import json
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from . import masks
 
 # The names of csrc/activations.h. Each takes the input and the step's value.
 ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
@@ -20,95 +25,127 @@ ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "tanh": lambda x, _: torch.tanh(x),
     "hardswish": lambda x, _: functional.hardswish(x),
 }
-OUTPUTS = ("identity", "softmax", "sigmoid")
+_NORM = ("weight", "bias", "running_mean", "running_var")
+TENSORS = {"linear": ("weight", "bias"), "batch_norm": _NORM, "layer_norm": _NORM}
+
+# What may follow the last step, in PyTorch. Reshapes leave the values and their order alone.
+RESHAPES = {"flatten", "unflatten", "squeeze", "unsqueeze", "reshape", "contiguous"}
+TAILS = {
+    *RESHAPES,
+    *ACTIVATIONS,
+    *("permute", "transpose", "mean", "sum", "amax", "logsumexp", "add", "sub", "mul", "truediv"),
+    *("softmax", "log_softmax", "sigmoid", "softplus", "exp", "clamp"),
+    *(
+        f"{adaptive}{kind}_pool{axes}d"
+        for adaptive in ("", "adaptive_")
+        for kind in ("avg", "max")
+        for axes in (1, 2, 3)
+    ),
+}
+SPACES = {"functional": functional, "torch": torch, "operator": operator, "method": Tensor}
+
+Tensors = Sequence[Tensor | None]
 
 
 class Step(NamedTuple):
     name: str
-    """One of linear, dropout and the activations."""
+    """One of linear, dropout, batch_norm, layer_norm, maxout and the activations."""
     value: float = 0.0
-    """A dropout's rate, a whole multiple of 2⁻¹⁶, or the activation's parameter."""
+    """A dropout's rate (a multiple of 2⁻¹⁶), a norm's epsilon, a maxout's pieces, or a slope."""
+
+
+class TailCall(NamedTuple):
+    space: str
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
 
 
 class Chain(NamedTuple):
     steps: Sequence[Step]
-    weights: Sequence[Tensor]
-    """One for each linear step."""
-    biases: Sequence[Tensor | None]
+    unit_axis: int = -1
+    """Where the module keeps its units: further left for a convolution."""
+    tail: Sequence[TailCall] = ()
+    ending: str | None = None
+    """The module's own softmax, log_softmax or sigmoid."""
+    ending_axis: int | None = None
 
-    def to(self, dtype: torch.dtype) -> "Chain":
-        biases = [None if bias is None else bias.to(dtype) for bias in self.biases]
-        return Chain(self.steps, [weight.to(dtype) for weight in self.weights], biases)
+    def text(self) -> str:
+        """The form in which an operator takes it, and an exported program keeps it."""
+        return json.dumps(self)
 
-    def tensors(self) -> list[Tensor]:
-        return [*self.weights, *(bias for bias in self.biases if bias is not None)]
+    def owners(self) -> list[str]:
+        """For each tensor, the name of its step."""
+        return [step.name for step in self.steps for _ in TENSORS.get(step.name, ())]
 
-    @staticmethod
-    def from_tensors(
-        steps: Sequence[Step], tensors: Sequence[Tensor], biased: Sequence[bool]
-    ) -> "Chain":
-        """The inverse of `tensors`. `biased` says which layers have a bias."""
-        biases = iter(tensors[len(biased) :])
-        return Chain(
-            steps, tensors[: len(biased)], [next(biases) if has else None for has in biased]
-        )
-
-    def split(self) -> tuple["Chain", "Chain"]:
-        """The steps before the first dropout, and the rest."""
-        names = [step.name for step in self.steps]
-        cut = [*names, "dropout"].index("dropout")
-        layers = names[:cut].count("linear")
-        return (
-            Chain(self.steps[:cut], self.weights[:layers], self.biases[:layers]),
-            Chain(self.steps[cut:], self.weights[layers:], self.biases[layers:]),
-        )
+    def split(self) -> tuple["Chain", "Chain", int]:
+        """The steps before the first dropout, the rest, and how many tensors the first have."""
+        cut = [*(step.name for step in self.steps), "dropout"].index("dropout")
+        once = Chain(self.steps[:cut], self.unit_axis)
+        return once, self._replace(steps=self.steps[cut:]), len(once.owners())
 
 
-class Sampling(NamedTuple):
-    """Everything about a call but its tensors."""
+@functools.lru_cache(maxsize=256)
+def parse(text: str) -> Chain:
+    steps, unit_axis, calls, *ending = json.loads(text)
+    tail = [TailCall(*call) for call in calls]
+    if any(call.name not in TAILS for call in tail):
+        raise ValueError(f"this is not one of mcdrop's chains: {text}")
+    return Chain([Step(*step) for step in steps], unit_axis, tail, *ending)
 
-    output: str
-    samples: int
-    row_offset: int
-    shared_masks: bool
-    z: float
-    class_axis: int
-    """Negative, so that it holds with a sample axis in front."""
+
+def with_gaps(tensors: Sequence[Tensor], present: Iterable[bool]) -> Tensors:
+    rest = iter(tensors)
+    return [next(rest) if has else None for has in present]
+
+
+def maxout(x: Tensor, pieces: int) -> Tensor:
+    return torch.unflatten(x, -1, (-1, pieces)).amax(-1)
+
+
+def _normalise(x: Tensor, step: Step, tensors: Tensors, spare_axes: int) -> Tensor:
+    """`spare_axes` is how many axes follow the one that a batch_norm acts on."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    spread = [-1, *[1] * spare_axes * (step.name == "batch_norm")]
+    weight, bias, mean, variance = (
+        t if t is None else t.to(wide.dtype).view(spread) for t in tensors
+    )
+    if mean is None or variance is None:
+        wide = functional.layer_norm(wide, x.shape[-1:], eps=step.value)
+    else:
+        wide = (wide - mean) * (variance + step.value).rsqrt()
+    wide = wide if weight is None else wide * weight
+    return (wide if bias is None else wide + bias).to(x.dtype)
 
 
 def run_steps(
-    x: Tensor, chain: Chain, drop: Callable[[Tensor, int, float], Tensor] | None = None
+    x: Tensor,
+    chain: Chain,
+    tensors: Tensors,
+    drop: Callable[[Tensor, int, float], Tensor] | None = None,
 ) -> Tensor:
-    """`drop(x, site, rate)` stands for each dropout. Without it they do nothing."""
-    layers = zip(chain.weights, chain.biases)
-    site = 0
-    for name, value in chain.steps:
-        if name == "linear":
-            x = functional.linear(x, *next(layers))
-        elif name != "dropout":
-            x = ACTIVATIONS[name](x, value)
+    """With `drop(x, site, rate)` for each dropout, the result has a sample axis in front."""
+    spare_axes = max(0, x.dim() - 2) if chain.unit_axis == -1 else 0
+    x, site, rest = x[None] if drop else x, 0, iter(tensors)
+    for step in chain.steps:
+        own: list[Any] = [next(rest) for _ in TENSORS.get(step.name, ())]
+        if step.name == "linear":
+            x = functional.linear(x, own[0].flatten(1), own[1])
+        elif own:
+            x = _normalise(x, step, own, spare_axes)
+        elif step.name == "maxout":
+            x = maxout(x, int(step.value))
+        elif step.name != "dropout":
+            x = ACTIVATIONS[step.name](x, step.value)
         elif drop:
-            x = drop(x, site, value)
+            x = drop(x, site, step.value)
             site += 1
     return x
 
 
-def run_samples(
-    x: Tensor, chain: Chain, seed: Tensor, sampling: Sampling, samples: range
-) -> Tensor:
-    """Some of the samples, after the output function, in at least float32."""
-
-    def drop(values: Tensor, site: int, rate: float) -> Tensor:
-        shape = values.shape[1:]
-        keep = masks.keep(
-            seed, site, rate, samples, shape, sampling.row_offset, sampling.shared_masks
-        )
-        return values * keep / (1 - rate)
-
-    logits = run_steps(x[None], chain, drop)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    if sampling.output == "softmax":
-        logits = logits.softmax(sampling.class_axis)
-    elif sampling.output == "sigmoid":
-        logits = logits.sigmoid()
-    return logits.expand(len(samples), *logits.shape[1:])
+def run_tail(x: Tensor, chain: Chain) -> Tensor:
+    """From one sample's last step to the module's output, short of its ending."""
+    x = x.movedim(-1, chain.unit_axis)
+    for call in chain.tail:
+        x = getattr(SPACES[call.space], call.name)(x, *call.args, **call.kwargs)
+    return x

@@ -6,6 +6,8 @@ from torch import nn
 
 from .collector import Collector, active
 from .prediction import Prediction
+from .sampler import MCDropout
+from .watch import has_hooks
 
 
 def predict(
@@ -24,6 +26,8 @@ def predict(
         raise RuntimeError(
             "the model is in train mode, where heads do not sample; call model.eval()"
         )
+    if isinstance(model, MCDropout) and not has_hooks(model):
+        return model.predict(*args, samples=samples, seed=seed, row_offset=row_offset, **kwargs)
     outer, collector = active.collector, Collector(samples, seed, row_offset)
     active.collector = collector
     try:

@@ -3,105 +3,113 @@
 import functools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .chain import OUTPUTS, Chain, Sampling, run_steps
-
-try:
-    from . import _native
-except ImportError as error:
-    raise ImportError(
-        f"mcdrop's kernels are not built in {Path(__file__).parent}. In a checkout, either run "
-        "`pip install -e .`, or leave the folder so that Python finds the installed package"
-    ) from error
+from .chain import Chain, Tensors, parse
+from .compiling import at_trace_time
+from .masks import Masks
+from .moments import OUTPUTS, Sampling
+from .native import _native, device_obstacle, stream_of
 
 # In the order of the enumerations in csrc/chain.h and csrc/cpu/kernel.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 METHODS = ("cheapest", "expand", "add", "subtract", "subsets")
 
 
-@functools.cache
-def device_obstacle(device: torch.device) -> str:
-    if device.type != "cuda" or torch.version.hip:
-        return f"there is no kernel for {'ROCm' if device.type == 'cuda' else device.type} tensors"
-    if _native.CUDA_BUILD is None:
-        return (
-            "mcdrop was built without its CUDA kernel; to get it, put nvcc on PATH and run "
-            "`MCDROP_CUDA=1 pip install --force-reinstall --no-deps .` in mcdrop's folder"
-        )
-    return _native.cuda_obstacle(device.index)
-
-
-def chain_obstacle(steps: int, layers: int) -> str:
-    if layers <= _native.MAX_LAYERS and steps - layers <= _native.MAX_STEPS:
+def chain_obstacle(chain: Chain) -> str:
+    names = [step.name for step in chain.steps]
+    layers = sum(map(names.count, ("linear", "layer_norm", "maxout")))
+    norms = names.count("layer_norm") + names.count("batch_norm")
+    steps = len(names) - layers + names.count("layer_norm")
+    if max(layers, norms) <= _native.MAX_LAYERS and steps <= _native.MAX_STEPS:
         return ""
     return (
-        f"the kernel takes {_native.MAX_LAYERS} layers and {_native.MAX_STEPS} dropouts and "
-        f"activations, and the head has {layers} and {steps - layers}"
+        f"the kernel takes {_native.MAX_LAYERS} layers and {_native.MAX_STEPS} dropouts, norms and "
+        f"activations, and the head has {max(layers, norms)} and {steps}"
     )
 
 
-def obstacle(x: Tensor, chain: Chain, sampling: Sampling) -> str:
-    """Why the kernel cannot take this call, or nothing if it can."""
-    if x.dtype not in DTYPES:
-        return f"there is no kernel for {x.dtype}"
-    if sampling.class_axis != -1 and sampling.output == "softmax":
-        return "the kernel's softmax runs over the last axis only"
-    too_long = chain_obstacle(len(chain.steps), len(chain.weights))
-    return too_long if too_long or x.is_cpu else device_obstacle(x.device)
+@at_trace_time
+def obstacle(text: str, dtype: torch.dtype, device: torch.device, rank: int) -> str:
+    """Why the kernel cannot take a chain on such an input, or nothing if it can."""
+    return _obstacle(text, dtype, device, rank)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """The tensor, with its values in memory just as they read."""
-    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
+@functools.lru_cache(maxsize=256)
+def _obstacle(text: str, dtype: torch.dtype, device: torch.device, rank: int) -> str:
+    chain = parse(text)
+    if dtype not in DTYPES:
+        return f"there is no kernel for {dtype}"
+    if rank + chain.unit_axis > 1 and "batch_norm" in chain.owners():
+        return f"on a {rank}-D input, BatchNorm and Linear act on different axes"
+    return chain_obstacle(chain) or device_obstacle(device)
 
 
-def run(
-    x: Tensor,
-    chain: Chain,
-    seed: Tensor,
-    sampling: Sampling,
-    results: Sequence[Tensor],
-    instruction_set: int = 0,
-    method: int = 0,
-) -> None:
-    """Fills `results`. The last two arguments override the CPU kernel's own choices."""
-    if not x.is_cpu:
-        # cuBLAS is the faster for what runs once. Autocast has already had its say on the dtype.
-        once, chain = chain.split()
-        with torch.autocast("cuda", enabled=False):
-            x = run_steps(x, once)
-    # These names keep any copies alive until the kernel has been queued.
-    x = _plain(x)
-    weights = [_plain(weight) for weight in chain.weights]
-    biases = [None if bias is None else _plain(bias) for bias in chain.biases]
-    *leading, width = x.shape
-    job = _native.Job(
-        DTYPES[x.dtype],
-        width,
-        chain.steps,
-        [
-            (weight.data_ptr(), 0 if bias is None else bias.data_ptr(), weight.shape[0])
-            for weight, bias in zip(weights, biases)
-        ],
-        x.data_ptr(),
-        leading[0] if leading else 1,
-        math.prod(leading[1:]),
-        OUTPUTS.index(sampling.output),
-        sampling.samples,
-        seed.data_ptr(),
-        sampling.row_offset,
-        sampling.shared_masks,
-        sampling.z,
-        [result.data_ptr() for result in results],
-    )
-    if x.is_cpu:
-        job.run_cpu(torch.get_num_threads(), instruction_set, method)
-        return
-    device = x.device.index
-    plan = job.plan_cuda(device)
-    workspace = x.new_empty(plan.workspace_bytes, dtype=torch.uint8)
-    job.run_cuda(plan, workspace.data_ptr(), device, torch.cuda.current_stream(device).cuda_stream)
+class Job:
+    """A chain at given sizes, ready to run on any tensors that have them."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        dtype: torch.dtype,
+        leading: Sequence[int],
+        widths: Sequence[int],
+        sampling: Sampling,
+    ) -> None:
+        """`widths` ends with the number of units before each step, and after the last."""
+        widths = widths[-len(chain.steps) - 1 :]
+        self.sizes = (
+            DTYPES[dtype],
+            widths[0],
+            [
+                (name, width if name == "linear" else value)
+                for (name, value), width in zip(chain.steps, widths[1:])
+            ],
+            math.prod(leading[:1]),
+            math.prod(leading[1:]),
+            OUTPUTS.index(sampling.output or "identity"),
+            sampling.samples,
+            sampling.shared_masks,
+            sampling.z,
+        )
+        self._native = _native.Job(*self.sizes)
+        self._norms = [i for i, owner in enumerate(chain.owners(), 1) if owner != "linear"]
+
+    def operands(self, x: Tensor, tensors: Tensors) -> list[Tensor | None]:
+        """The input and the tensors, with their values in memory as the kernels read them."""
+        operands = [
+            t
+            if t is None or (t.is_contiguous() and not t.is_neg())
+            else t.resolve_neg().contiguous()
+            for t in (x, *tensors)
+        ]
+        for index in self._norms:
+            norm = operands[index]
+            operands[index] = None if norm is None else norm.float()
+        return operands
+
+    def run(
+        self,
+        x: Tensor,
+        tensors: Tensors,
+        masks: Masks,
+        results: Sequence[Tensor],
+        first_sample: int = 0,
+        instruction_set: int = 0,
+        method: int = 0,
+    ) -> None:
+        """Fills `results`. The last two arguments override the CPU kernel's own choices."""
+        # This name keeps any copies alive until the kernel has been queued.
+        operands = (masks.seed, *self.operands(x, tensors), *results)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in operands]
+        if x.is_cpu:
+            threads = torch.get_num_threads()
+            self._native.run_cpu(
+                addresses, masks.row_offset, first_sample, threads, instruction_set, method
+            )
+            return
+        launch = self._native.plan_cuda(addresses, masks.row_offset, first_sample, x.device.index)
+        workspace = x.new_empty(launch.workspace_bytes, dtype=torch.uint8)
+        launch.run(workspace.data_ptr(), stream_of(x.device))

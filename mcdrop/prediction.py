@@ -26,12 +26,12 @@ class Prediction(NamedTuple):
     """That entropy less the samples' mean entropy (BALD). None for identity."""
 
 
-def entropy_of(probabilities: Tensor, output: str, class_axis: int) -> Tensor:
+def entropy_of(probabilities: Tensor, output: str | None, class_axis: int) -> Tensor:
     """In nats, with a finite gradient at 0 and 1."""
 
     def term(p: Tensor) -> Tensor:
-        return -p * p.clamp_min(torch.finfo(p.dtype).tiny).log()
+        return p * p.clamp_min(torch.finfo(p.dtype).tiny).log()
 
     if output == "softmax":
-        return term(probabilities).sum(class_axis)
-    return term(probabilities) + term(1 - probabilities)
+        return -term(probabilities).sum(class_axis)
+    return -(term(probabilities) + term(1 - probabilities))

@@ -1,6 +1,7 @@
 """The definition of what a head computes, for tests: all samples at once, in plain PyTorch.
 
-The masks are the kernels' own. The prefix runs in the module's dtype, and the chain in `dtype`.
+The masks follow the same rule as the kernels'. A chain runs in `dtype`, after a prefix in the
+module's own. Any other network runs whole, once for each sample, in the module's dtype.
 """
 
 import math
@@ -8,27 +9,39 @@ import math
 import torch
 from torch import Tensor
 
-from .chain import Sampling, run_samples
-from .head import FusedMCHead
+from . import chunks, ops
+from .moments import Sampling
+from .network import Network
 from .prediction import Prediction, entropy_of
+from .sampler import MCDropout
 
 
 def _draw(
-    head: FusedMCHead,
+    head: MCDropout,
     x: Tensor,
     samples: int | None,
     seed: int,
     row_offset: int,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Sampling]:
-    x, chain, key, sampling = head._prepare(x, samples, seed, row_offset)
-    return run_samples(
-        x.to(dtype), chain.to(dtype), key, sampling, range(sampling.samples)
-    ), sampling
+    program, sampling = head._current().program, head._sampling(samples, True)
+    masks = head._masks(x.device, seed, row_offset)._replace(by_rule=True)
+    if program is None:
+        skeleton, given = head._split(((x,), {}))
+        with torch.inference_mode(False):
+            network = Network(head._request(skeleton, None), given, masks, replay=False)
+            rest = (network.draw(range(one, one + 1)) for one in range(1, sampling.samples))
+            return torch.cat([network.start(sampling), *rest]).to(dtype), network.sampling
+    x, tensors = head._operands(program, x)
+    plan = ops.plan_of(x, tensors, program.text, False, sampling)
+    x = x.movedim(plan.chain.unit_axis, -1).to(dtype)
+    tensors = [None if tensor is None else tensor.to(dtype) for tensor in tensors]
+    sampling = plan.shapes.sampling
+    return chunks.draw(x, plan.chain, tensors, masks, sampling, range(sampling.samples)), sampling
 
 
 def sample(
-    head: FusedMCHead,
+    head: MCDropout,
     x: Tensor,
     *,
     seed: int,
@@ -41,7 +54,7 @@ def sample(
 
 
 def predict(
-    head: FusedMCHead,
+    head: MCDropout,
     x: Tensor,
     *,
     seed: int,
@@ -55,7 +68,7 @@ def predict(
     margin = sampling.z * std / math.sqrt(sampling.samples)
     if sampling.output == "identity":
         return Prediction(mean, std, mean + margin, mean - margin)
-    entropy = entropy_of(mean, sampling.output, sampling.class_axis)
-    expected = entropy_of(draws, sampling.output, sampling.class_axis).mean(0)
+    entropy = entropy_of(mean, sampling.output, sampling.axis)
+    expected = entropy_of(draws, sampling.output, sampling.axis).mean(0)
     information = (entropy - expected).clamp_min(0)
     return Prediction(mean, std, mean + margin, mean - margin, entropy, information)

@@ -7,23 +7,26 @@ import torch
 from torch import nn
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+Twins = dict[nn.Module, nn.Module]
 
 
-def make_twin(module: AnyModule, training: bool, twins: dict[nn.Module, nn.Module]) -> AnyModule:
-    """`twins` collects the copy of each module, so that a shared child stays shared."""
+def make_twin(module: AnyModule, twins: Twins) -> AnyModule:
+    """A copy in eval mode. `twins` collects each module's, so that a shared child stays shared."""
     twin = object.__new__(type(module))
     twins[module] = twin
     state = vars(twin)
-    state.update(vars(module), training=training, _compiled_call_impl=None)
+    state.update(vars(module), training=False, _compiled_call_impl=None)
     for name, value in state.items():
-        if isinstance(value, types.MethodType) and value.__self__ is module:
+        if type(value) is types.MethodType and value.__self__ is module:
             state[name] = types.MethodType(value.__func__, twin)
+    for name in ("_forward_hooks", "_forward_pre_hooks"):  # which a forward may add to
+        state[name] = state[name].copy()
     state["_modules"] = {
-        name: None
+        name: child
         if child is None
         else twins[child]
         if child in twins
-        else make_twin(child, training, twins)
+        else make_twin(child, twins)
         for name, child in module._modules.items()
     }
     return twin
@@ -34,3 +37,11 @@ def is_sealed(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     own = forward is None or getattr(forward, "__self__", None) is module
     return isinstance(module, torch.jit.ScriptModule) or not own
+
+
+def check_sealed(module: nn.Module) -> None:
+    if is_sealed(module) and any(child.training for child in module.modules()):
+        raise RuntimeError(
+            f"{type(module).__name__} is scripted, compiled or patched, and in train mode; call "
+            ".eval() first"
+        )

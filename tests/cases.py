@@ -6,8 +6,7 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from mcdrop import FusedMCHead, reference
-from mcdrop.chain import run_samples
+from mcdrop import FusedMCHead, chunks, ops, reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ACTIVATIONS = {
@@ -22,17 +21,45 @@ ACTIVATIONS = {
 }
 
 
+class Maxout(nn.Module):
+    def forward(self, x):
+        return x.unflatten(-1, (-1, 2)).amax(-1)
+
+
+def unsettled(norm):
+    """The norm with weights and statistics that do something."""
+    for name, tensor in norm.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.uniform_(*(0.5, 1.5) if name in ("weight", "running_var") else (-0.5, 0.5))
+    return norm
+
+
 def sequential(width, *parts, bias=True):
-    """An int is a Linear with so many outputs, a float a Dropout, and a string an activation."""
+    """An int is a Linear with so many outputs, a float a Dropout, and a string another layer."""
     layers = []
     for part in parts:
         if isinstance(part, int):
             layers.append(nn.Linear(width, part, bias=bias))
             nn.init.normal_(layers[-1].weight, std=width**-0.5)
             width = part
+        elif part == "batch_norm":
+            layers.append(unsettled(nn.BatchNorm1d(width, affine=bias)))
+        elif part == "layer_norm":
+            layers.append(unsettled(nn.LayerNorm(width, elementwise_affine=bias)))
+        elif part == "maxout":
+            layers.append(Maxout())
+            width //= 2
         else:
             layers.append(nn.Dropout(part) if isinstance(part, float) else ACTIVATIONS[part]())
     return nn.Sequential(*layers)
+
+
+def operands(head, x, draws=False, **call):
+    """What the head hands to its plan, and the plan."""
+    program = head._current().program
+    x, tensors = head._operands(program, x)
+    plan = ops.plan_of(x, tensors, program.text, True, head._sampling(None, draws))
+    return x, tensors, head._masks(x.device, call["seed"], call["row_offset"]), plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,13 +98,16 @@ class Case:
 def ragged_cases(draw, widest=200, most_samples=300):
     widths = st.integers(1, 9) | st.integers(1, widest) | st.sampled_from([31, 32, 33, 64, 65, 129])
     rates = st.sampled_from([0.5, 0.25, 0.1, 0.02, 0.7, 0.9])
-    between = st.lists(rates | st.sampled_from(sorted(ACTIVATIONS)), max_size=2)
+    leading = draw(st.sampled_from([(), (1,), (2,), (7,), (19,), (3, 5), (2, 1, 3)]))
+    names = sorted(ACTIVATIONS) + ["batch_norm"] * 2 * (len(leading) == 1)
+    between = st.lists(rates | st.sampled_from(names), max_size=2)
     output = draw(st.sampled_from(["softmax", "sigmoid", "identity"]))
     parts = draw(between)
     for width in draw(st.lists(widths, max_size=3)):
-        parts += [width, *draw(between)]
+        # A LayerNorm over a few units magnifies rounding by luck, in any implementation.
+        mixed = [[width + 16, "layer_norm"], [2 * width, "maxout"]]
+        parts += [*draw(st.sampled_from([[width], [width], *mixed])), *draw(between)]
     parts += [draw(rates), draw(widths) + (output == "softmax")]
-    leading = draw(st.sampled_from([(), (1,), (2,), (7,), (19,), (3, 5), (2, 1, 3)]))
     return Case(
         shape=(*leading, draw(widths)),
         parts=tuple(parts + draw(st.just([]) | between)),
@@ -99,9 +129,12 @@ def assert_accurate(got, head, x, working=torch.float32, **call):
     1/4, of the largest logit.
     """
     draws = reference.sample(head, x, **call)
-    features, chain, seed, sampling = head._prepare(x, None, call["seed"], call["row_offset"])
-    plain = sampling._replace(output="identity")
-    logits = run_samples(features, chain, seed, plain, range(len(draws)))
+    features, tensors, masks, plan = operands(head, x, **call)
+    features, plain = (
+        features.movedim(plan.chain.unit_axis, -1),
+        plan.shapes.sampling._replace(output="identity"),
+    )
+    logits = chunks.draw(features, plan.chain, tensors, masks, plain, range(len(draws)))
     least = (2 if working == torch.float32 else 0.5) * torch.finfo(working).eps
     if isinstance(got, torch.Tensor):
         fields = [("draws", got, draws, reference.sample(head, x, dtype=working, **call))]

@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 
 import torch
+from cases import operands
 
-from mcdrop import Prediction, kernel, ops
-from mcdrop.chain import OUTPUTS, run_steps
+from mcdrop import Prediction, kernel
+from mcdrop.chain import run_steps
 
 TESTS = Path(__file__).parent
 SOURCES = TESTS.parent / "csrc"
@@ -37,25 +38,25 @@ def execute(*command):
 
 def run_job(command, head, x, *arguments, draws=False, misaligned=False, as_cuda=False, **call):
     """The program's result for `head.predict` or `head.sample`, and what it printed."""
-    x, chain, seed, sampling = head._prepare(x, None, call["seed"], call["row_offset"])
-    results = [result.fill_(math.nan) for result in ops._allocate(x, chain, sampling, draws)]
+    x, tensors, masks, plan = operands(head, x, draws, **call)
+    results, job = [result.fill_(math.nan) for result in plan._allocate(x)], plan.job
     if as_cuda:
-        once, chain = chain.split()
-        x = run_steps(x, once)
-    *leading, width = x.shape
-    words = [kernel.DTYPES[x.dtype], width, math.prod(leading[:1]), math.prod(leading[1:])]
-    words += [OUTPUTS.index(sampling.output), sampling.samples, sampling.row_offset]
-    words += [int(sampling.shared_masks), sampling.z, misaligned * x.itemsize, len(chain.steps)]
-    weights = iter(chain.weights)
-    for step in chain.steps:
-        words += [*step, len(next(weights))] if step.name == "linear" else step
-    files = {"input": x, "seed": seed}
-    for name, tensors in (("weight", chain.weights), ("bias", chain.biases), ("result", results)):
-        files |= {f"{name}{i}": tensor for i, tensor in enumerate(tensors) if tensor is not None}
+        once, sampled, count = plan.chain.split()
+        x, tensors = run_steps(x, once, tensors), tensors[count:]
+        job = kernel.Job(sampled, x.dtype, *plan.shapes[:2], plan.shapes.sampling)
+    dtype, width, steps, rows, positions, output, samples, shared, z = job.sizes
+    tensors = job.operands(x, tensors)
+    misalignment = misaligned * (x.itemsize if set(plan.chain.owners()) == {"linear"} else 4)
+    words = [dtype, width, rows, positions, output, samples, int(shared), z, masks.row_offset]
+    words += [misalignment, len(tensors), len(results), len(steps)]
+    words += [word for step in steps for word in step]
+    files = {"seed": masks.seed}
+    for name, group in (("tensor", tensors), ("result", results)):
+        files |= {f"{name}{i}": tensor for i, tensor in enumerate(group) if tensor is not None}
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "job.txt").write_text(" ".join(map(str, [*words, len(results)])))
+        (folder / "job.txt").write_text(" ".join(map(str, words)))
         for name, tensor in files.items():
             tensor.flatten().view(torch.uint8).numpy().tofile(folder / name)
         printed = execute(*command, folder, *arguments)

@@ -1,7 +1,5 @@
 """The installed kernels against the reference, for every instruction set and for CUDA."""
 
-import functools
-
 import pytest
 import torch
 from cases import ACTIVATIONS, DTYPES, Case, assert_accurate, ragged_cases, sequential
@@ -11,7 +9,13 @@ from torch import nn
 
 from mcdrop import FusedMCHead, _native, chain, kernel, reference
 
-RUN = kernel.run
+
+def force(monkeypatch, place, value):
+    """Overrides one of the last arguments of the CPU kernel."""
+    run = _native.Job.run_cpu
+    monkeypatch.setattr(
+        _native.Job, "run_cpu", lambda *given: run(*given[:place], value, *given[place + 1 :])
+    )
 
 
 @pytest.fixture(params=[*_native.INSTRUCTION_SETS, pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -20,7 +24,7 @@ def target(request, monkeypatch):
     if request.param == "cuda":
         return "cuda"
     index = _native.INSTRUCTION_SETS.index(request.param)
-    monkeypatch.setattr(kernel, "run", functools.partial(RUN, instruction_set=index))
+    force(monkeypatch, 5, index)
     return "cpu"
 
 
@@ -32,9 +36,7 @@ def threads():
 
 
 def force_method(monkeypatch, method):
-    monkeypatch.setattr(
-        kernel, "run", functools.partial(kernel.run, method=kernel.METHODS.index(method))
-    )
+    force(monkeypatch, 6, kernel.METHODS.index(method))
 
 
 def check(case, dtype, device):
@@ -60,6 +62,8 @@ LARGER = [
     Case((40, 300), (0.3, 200, "relu", 102), "sigmoid", samples=270),
     Case((5, 40), (0.1, 48, "silu") * 8 + (0.1, 5), samples=20),
     Case((4, 20), (30, "tanh", 0.4), "identity"),
+    Case((9, 70), (0.2, "layer_norm", 600, "maxout", "batch_norm", "gelu", 0.3, 7), samples=40),
+    Case((1, 13), (0.05, 50, "relu", 0.05, 1), "identity", samples=30_000),
 ]
 
 
@@ -131,7 +135,7 @@ def test_a_small_spread_on_a_large_mean(target):
     torch.testing.assert_close(got.std.double(), exact.std, rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("case", LARGER[:3], ids=str)
+@pytest.mark.parametrize("case", [*LARGER[:3], LARGER[-1]], ids=str)
 def test_the_bits_do_not_depend_on_the_threads(target, threads, case):
     head, x = case.build(device=target)
     threads(1)

@@ -62,13 +62,12 @@ def test_an_instruction_set_shares_no_code_with_the_others(tmp_path):
         "-O1",
         "-fopenmp",
         *AVX512,
-        "-DMCDROP_KERNEL=run_avx512",
+        "-DMCDROP_KERNEL=avx512_kernel",
         "-c",
         source,
         "-o",
         built,
     )
     symbols = execute("nm", "--demangle", "--extern-only", "--defined-only", built).splitlines()
-    functions = [line for line in symbols if line.split()[1] in "TW"]
-    assert len(functions) == 1
-    assert "run_avx512" in functions[0]
+    assert not [line for line in symbols if line.split()[1] in "TW"]
+    assert any("avx512_kernel" in line for line in symbols)

@@ -39,6 +39,18 @@ PATHS = {
         {"wide": 1, "budget": 600_000},
     ),
     "too few zeros": (Case((2, 256), (0.1, 130), samples=128, zeros=False), {"wide": 1}),
+    "narrow mixing": (
+        Case((3, 40), (0.2, "batch_norm", 60, "layer_norm", 0.1, 44, "maxout", 5), samples=20),
+        {"narrow": 1},
+    ),
+    "wide mixing": (
+        Case(
+            (3, 40),
+            (0.2, "layer_norm", 300, "maxout", "batch_norm", 0.1, 20, "layer_norm"),
+            samples=20,
+        ),
+        {"wide": 1},
+    ),
     "no layer": (Case((3, 8), (40, 0.3), "sigmoid", 14), {"wide": 1, "budget": 1}),
     "many classes": (Case((1, 8), (0.3, 1500), samples=2), {"wide": 1}),
     "many samples": (Case((1, 8), (0.3, 1), "identity", 700), {"wide": 1}),
@@ -73,6 +85,16 @@ def test_every_path(emulator, dtype):
     assert seen >= {"narrow_64", "narrow_128", "wide", "large", "small", "small split"}
     assert seen >= {"large split", "compact"}
     assert seen >= {"narr blocks", "narr rounds", "wide blocks", "wide rounds"}
+
+
+@pytest.mark.parametrize("wide", [0, 1])
+def test_a_rate_of_zero_leaves_no_steps(emulator, wide):
+    case = Case((3, 8), (0.3, 5))
+    head, x = case.build()
+    head.p = 0
+    got = emulator(torch.float32, *ADDRESS).run(head, x, case.call, wide=wide)[0]
+    torch.testing.assert_close(got.mean, head._module(x).softmax(-1))
+    assert not got.std.any()
 
 
 @settings(max_examples=80)

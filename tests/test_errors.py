@@ -118,19 +118,19 @@ def test_a_layer_too_wide_to_index():
     ("position", "value", "message"),
     [
         (0, 3, "dtype"),
-        (2, [("mish", 0), ("linear", 0)], "no step called mish"),
-        (2, [("dropout", 1.0), ("linear", 0)], "rate"),
-        (2, [("relu", 0)] * 200 + [("linear", 0)], "number of steps"),
-        (2, [("relu", 0)], "number of weights"),
-        (5, 2**32 + 1, "number of rows"),
-        (6, 2**32, "number of positions"),
-        (8, 2**31, "samples"),
-        (13, [0] * 6, "number of results"),
+        (2, [("mish", 0), ("linear", 4)], "no step called mish"),
+        (2, [("dropout", 1.0), ("linear", 4)], "rate"),
+        (2, [("relu", 0)] * 200 + [("linear", 4)], "number of steps"),
+        (2, [("maxout", 5)], "maxout leaves over"),
+        (3, 2**32 + 1, "number of rows"),
+        (4, 2**32, "number of positions"),
+        (6, 2**31, "samples"),
     ],
 )
 def test_the_native_module_checks_sizes_itself(position, value, message):
-    arguments = [0, 64, [("linear", 0)], [(0, 0, 4)], 0, 1, 1, 0, 2, 0, 0, False, 1.0, [0] * 4]
-    _native.Job(*arguments)
+    arguments = [0, 64, [("linear", 4)], 1, 1, 0, 2, False, 1.0]
+    with pytest.raises(ValueError, match="number of addresses"):
+        _native.Job(*arguments).run_cpu([0] * 6, 0, 0, 1, 0, 0)
     arguments[position] = value
     with pytest.raises(ValueError, match=message):
         _native.Job(*arguments)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import DTYPES, Case, assert_accurate
+from truth import assert_same
 
 pytestmark = pytest.mark.cuda
 
@@ -14,10 +15,6 @@ KERNELS = [
     Case((40, 512), (0.5, 1024, "relu", 0.2, 10), samples=100),
 ]
 each_kernel = pytest.mark.parametrize("case", KERNELS, ids=str)
-
-
-def assert_same(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 @each_kernel

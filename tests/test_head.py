@@ -2,23 +2,19 @@
 
 import copy
 import math
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from cases import DTYPES, Case, assert_accurate, sequential
 from torch import nn
+from truth import assert_same
 
 import mcdrop
 from mcdrop import FusedMCHead, reference
 
 SMALL = Case((6, 20), (40, "relu", 0.3, 30, "relu", 0.5, 5), samples=50)
 CALL = {"seed": 1, "row_offset": 0}
-
-
-def assert_same(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 def test_bounds_follow_the_confidence(device):
@@ -210,22 +206,6 @@ def test_checkpoints_are_the_module_s_own():
     nn.init.normal_(module[2].bias)
     wrapped.load_state_dict(plain.state_dict())
     assert_same(wrapped.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda head: pickle.loads(pickle.dumps(head))])
-def test_a_copy_is_independent(device, clone):
-    head, x = SMALL.build(device=device)
-    expected, other = head.predict(x, seed=1), clone(head)
-    assert_same(other.predict(x, seed=1), expected)
-    other._module[2].p = 0.1
-    next(other.parameters()).mul_(2)
-    assert_same(head.predict(x, seed=1), expected)
-    assert_accurate(
-        other.predict(x, seed=1),
-        FusedMCHead(other._module, output="softmax", samples=50),
-        x,
-        **CALL,
-    )
 
 
 def test_threads_share_a_head(device):

@@ -57,7 +57,9 @@ def test_a_unit_stays_when_its_draw_reaches_the_threshold(device, rate):
         for unit in range(32 * word, min(40, 32 * word + 32)):
             draw = sum((plane >> unit % 32 & 1) << 15 - bit for bit, plane in enumerate(planes))
             expected[sample, row, position, unit] = draw >= round(rate * 65536)
-    assert torch.equal(masks.keep(torch.tensor(seed), 0, rate, range(2), shape, offset), expected)
+    for by_rule in (False, True):
+        drawn = masks.Masks(torch.tensor(seed, device=device), offset, by_rule=by_rule)
+        assert torch.equal(drawn.keep(0, rate, range(2), shape).cpu(), expected)
     assert torch.equal(
         kernel_masks(device, [rate], shape, 2, seed=seed, row_offset=offset)[0], expected
     )

@@ -1,65 +1,22 @@
 """Finding the chain in a module. Here the truth is the module's own forward, with our masks."""
 
 import copy
-import itertools
 
 import pytest
 import torch
 import torchvision
-from cases import sequential
+from cases import sequential, unsettled
 from torch import nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from truth import Custom, Untraceable, assert_samples
 
-from mcdrop import FusedMCHead, masks
-
-SEED, SAMPLES = 5, 3
+from mcdrop import FusedMCHead
 
 
-class WithMasks(TorchFunctionMode):
-    """Turns every dropout on, with the masks of one sample."""
-
-    def __init__(self, sample):
-        super().__init__()
-        self.samples, self.sites = range(sample, sample + 1), itertools.count()
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is not functional.dropout or not kwargs["p"]:
-            return func(*args, **kwargs or {})
-        rate = masks.threshold(kwargs["p"]) / masks.LEVELS
-        keep = masks.keep(torch.tensor(SEED), next(self.sites), rate, self.samples, args[0].shape)
-        return args[0] * keep[0] / (1 - rate)
-
-
-def assert_samples(head, x, truth):
-    """`truth` is a module in the mode in which it makes the right calls."""
-    expected = []
-    with torch.no_grad():
-        for sample in range(SAMPLES):
-            with WithMasks(sample):
-                expected.append(truth(x.clone()))
-        got = head.sample(x, seed=SEED, samples=SAMPLES)
-    assert not torch.equal(got[0], got[1])
-    torch.testing.assert_close(got, torch.stack(expected), rtol=1e-4, atol=1e-5)
-
-
-class Custom(nn.Module):
-    def __init__(self, forward):
-        super().__init__()
-        self.a, self.b, self.drop = nn.Linear(8, 8), nn.Linear(8, 4), nn.Dropout(0.3)
-        self.scale, self.rate, self.function = torch.rand(8), 0.2, forward
-
-    def forward(self, x):
-        return self.function(self, x)
-
-
-class Untraceable(nn.Module):
-    def __init__(self, inner):
-        super().__init__()
-        self.inner = inner
-
-    def forward(self, x):
-        return self.inner(x) if x.sum() > -1e9 else x
+def updated_through_an_alias(m, x):
+    y = alias = m.a(x)
+    alias += 1
+    return m.b(m.drop(y))
 
 
 FORWARDS = {
@@ -70,6 +27,11 @@ FORWARDS = {
     "derived weight": lambda m, x: functional.linear(m.drop(x), m.a.weight.t() * 2),
     "keywords": lambda m, x: m.b(functional.elu(input=m.drop(x), alpha=0.5)),
     "in place": lambda m, x: m.b(functional.leaky_relu_(m.drop(m.a(x.mul_(2))), 0.3)),
+    "an alias": updated_through_an_alias,
+    "a temperature": lambda m, x: m.b(m.drop(x)) / 1.5,
+    "pooled positions": lambda m, x: m.b(m.drop(x)).softmax(-1).amax(1),
+    "reshaped": lambda m, x: (y := m.b(m.drop(x))).view(y.size(0), -1),
+    "flattened after": lambda m, x: m.b(m.drop(x[:, :1]).flatten(1)),
 }
 
 
@@ -88,6 +50,7 @@ def test_a_module_with_its_own_forward(name):
     [
         lambda: torchvision.models.mobilenet_v3_small(num_classes=7),
         lambda: torchvision.models.efficientnet_b0(num_classes=7),
+        lambda: torchvision.models.googlenet(num_classes=7, init_weights=False),
         lambda: nn.Sequential(
             Untraceable(nn.Conv2d(3, 2, 32)), nn.Flatten(), *sequential(2, 0.5, 7)
         ),
@@ -149,32 +112,84 @@ def test_changes_to_the_structure_show():
     ):
         change()
         assert_samples(head, x, module)
-    module[3].register_forward_hook(lambda *_: None)
-    with pytest.raises(NotImplementedError, match="hooks"):
-        head.predict(x)
+    module[3].register_forward_hook(lambda _, inputs, output: output * 2)
+    with pytest.warns(UserWarning, match="hooks"):
+        assert_samples(head, x, module)
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_pointwise_convolutions(axes, pooled):
+    conv, norm, pool = (
+        getattr(nn, f"{name}{axes}d") for name in ("Conv", "BatchNorm", "AdaptiveMaxPool")
+    )
+    layers = [
+        conv(3, 40, 3),
+        nn.Dropout(0.2),
+        conv(40, 9, 1),
+        unsettled(norm(9)),
+        nn.SiLU(),
+        conv(9, 4, 1),
+    ]
+    module = nn.Sequential(*layers, *[pool(1), nn.Flatten()] * pooled).eval()
+    head, x = FusedMCHead(module, output="softmax"), torch.randn(2, 3, *[5, 6, 4][:axes])
+    assert head.fused
+    assert_samples(head, x, lambda x: module(x).softmax(1), -1 - axes)
+    assert head.predict(x).entropy.shape == module(x).sum(1).shape
+
+
+def test_norms_are_live():
+    module = sequential(8, 0.3, "batch_norm", 20, "layer_norm", "maxout", 4).eval()
+    head, x = FusedMCHead(module, output="identity"), torch.randn(1, 8)
+    assert_samples(head, x, module)
+    module[1].eps = 0.5
+    for norm in (module[1], module[3]):
+        unsettled(norm)
+    assert_samples(head, x, module)
 
 
 def hidden_dropout(m, x):
     return x if x.sum() < -1e9 else m.b(m.drop(x))
 
 
+class Asks(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * 2 if isinstance(x, torch.Tensor) else x)
+
+
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.Sequential(nn.Dropout(), nn.BatchNorm1d(8), nn.Linear(8, 4)), "BatchNorm1d '1'"),
         (nn.Sequential(nn.Dropout(), nn.Mish(), nn.Linear(8, 4)), "Mish '1'"),
-        (nn.Sequential(nn.Dropout2d(), nn.Flatten(), *sequential(8, 0.5, 4)), "Flatten '1'"),
-        (nn.Sequential(nn.AlphaDropout(), nn.Linear(8, 4)), "AlphaDropout '0'"),
-        (nn.Sequential(nn.TransformerEncoderLayer(8, 2), *sequential(8, 0.5, 4)), "holds dropout"),
+        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 3)), "Conv1d '1'"),
+        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1, stride=2)), "Conv1d '1'"),
+        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1, padding=1)), "Conv1d '1'"),
+        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 6, 1, groups=3)), "Conv1d '1'"),
+        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1), nn.Linear(8, 2)), "Conv1d '1'"),
+        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1), nn.LayerNorm(8)), "LayerNorm '2'"),
+        (nn.Sequential(nn.Dropout(), nn.LayerNorm([3, 8]), nn.Linear(8, 2)), "LayerNorm '1'"),
+        (nn.Sequential(nn.Dropout(), nn.Softmax(1), nn.Linear(8, 2)), "Softmax '1'"),
+        (nn.Sequential(nn.Dropout(), Asks(8, 2)), "Asks '1'"),
         (nn.Sequential(Untraceable(nn.Dropout()), *sequential(8, 0.5, 4)), "holds dropout"),
         (Custom(lambda m, x: m.b(m.a(y := m.drop(x)) + y)), "`add`"),
-        (Custom(lambda m, x: m.b(m.drop(x)) if m.training else m.b(x).softmax(-1)), "differ"),
-        (Custom(lambda m, x: m.b(m.drop(x + torch.randn(8)))), "differ"),
-        (Custom(lambda m, x: (m.b(m.drop(x)), x)), "one tensor"),
         (Custom(hidden_dropout), "cannot be traced"),
         (nn.Dropout(), "no Linear"),
     ],
 )
-def test_what_is_not_a_chain_is_refused_by_name(module, message):
-    with pytest.raises(NotImplementedError, match=message):
-        FusedMCHead(module, output="identity")
+def test_what_is_not_a_chain_is_named_once_and_still_right(module, message):
+    with pytest.warns(UserWarning, match=message):
+        head = FusedMCHead(module, output="identity")
+    assert not head.fused
+    assert_samples(head, torch.randn(5, 3, 8), module)
+
+
+def test_an_eval_only_softmax_is_kept():
+    module = Custom(lambda m, x: m.b(m.drop(x)) if m.training else m.b(m.drop(x)).softmax(-1))
+    assert_samples(FusedMCHead(module), torch.randn(5, 8), module.eval())
+
+
+def test_a_sigmoid_may_be_reshaped():
+    module = Custom(lambda m, x: m.b(m.drop(x)).sigmoid().unsqueeze(1)).eval()
+    head, x = FusedMCHead(module), torch.randn(5, 8)
+    assert_samples(head, x, module)
+    assert head.predict(x).mutual_information.shape == (5, 1, 4)

@@ -1,16 +1,16 @@
-"""The PyTorch path: calls that the kernel cannot take, and gradients."""
+"""Chains in PyTorch: calls that the kernel cannot take, and gradients."""
 
 import pytest
 import torch
-from cases import Case, sequential
+from cases import Case, assert_accurate, sequential
+from torch import nn
 
-from mcdrop import FusedMCHead, _native, kernel, ops, reference, sampler
+from mcdrop import FusedMCHead, _native, moments, native, reference
 
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(sampler, "CHUNK_ELEMENTS", 500)
-    monkeypatch.setattr(ops, "_warned", set())
+    monkeypatch.setattr(moments, "CHUNK_SAMPLES", 5)
 
 
 def assert_falls_back(head, x, reason):
@@ -31,19 +31,27 @@ def test_float64(device, output):
 def test_a_softmax_over_another_axis(device):
     head, x = Case((3, 5, 9), (0.3, 4)).build(device=device)
     head.class_axis = 1
-    assert_falls_back(head, x, "last axis")
+    assert_accurate(head.predict(x, seed=1), head, x, seed=1, row_offset=0)
     torch.testing.assert_close(head.predict(x).mean.sum(1), x.new_ones(3, 4))
 
 
 def test_too_many_layers(device):
-    head, x = Case((3, 9), (0.1, 9) * (_native.MAX_LAYERS + 1)).build(device=device)
+    with pytest.warns(UserWarning, match=f"has {_native.MAX_LAYERS + 1}"):
+        head, x = Case((3, 9), (0.1, 9) * (_native.MAX_LAYERS + 1)).build(device=device)
     assert not head.fused
-    assert_falls_back(head, x, f"has {_native.MAX_LAYERS + 1}")
+    assert_accurate(head.predict(x, seed=1), head, x, seed=1, row_offset=0)
+
+
+def test_batch_norm_across_another_axis_than_the_units(device):
+    module = nn.Sequential(*sequential(3, 0.3, "batch_norm"), nn.Linear(9, 4)).to(device)
+    assert_falls_back(
+        FusedMCHead(module, output="softmax"), torch.randn(2, 3, 9, device=device), "different axes"
+    )
 
 
 def test_a_build_without_cuda_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(_native, "CUDA_BUILD", None)
-    reason = kernel.device_obstacle.__wrapped__(torch.device("cuda", 0))
+    reason = native.device_obstacle.__wrapped__(torch.device("cuda", 0))
     assert "nvcc" in reason
     assert "MCDROP_CUDA=1 pip install" in reason
 

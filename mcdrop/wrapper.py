@@ -1,0 +1,86 @@
+"""A module that stands in for another: the same weights, keys, attributes and items."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+from torch import nn
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+AnyWrapper = TypeVar("AnyWrapper", bound="Wrapper")
+
+
+class Wrapper(nn.Module):
+    _module: Any
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module is a {type(module).__name__}; expected an nn.Module")
+        for child in module.modules():
+            if isinstance(child, Wrapper | nn.DataParallel | nn.parallel.DistributedDataParallel):
+                raise TypeError(f"module holds a {type(child).__name__}; wrap what is inside that")
+        vars(self).update(_module=module, training=module.training)
+        self._share_tables()
+
+    def _share_tables(self) -> None:
+        vars(self).update({name: vars(self._module)[name] for name in _TABLES})
+
+    def train(self: AnyWrapper, mode: bool = True) -> AnyWrapper:
+        self._module.train(mode)
+        self.training = mode
+        return self
+
+    def apply(self: AnyWrapper, fn: Callable[[nn.Module], None]) -> AnyWrapper:
+        self._module.apply(fn)
+        fn(self)
+        return self
+
+    def _apply(self: AnyWrapper, *args: Any, **kwargs: Any) -> AnyWrapper:
+        self._module._apply(*args, **kwargs)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._module._load_from_state_dict(*args, **kwargs)
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        raise TypeError(
+            f"DataParallel cannot copy a {type(self).__name__} to other devices; use "
+            "DistributedDataParallel, or mcdrop.predict_dataset under torchrun"
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+        return getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name == "training" or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._module, name, value)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._module[index]
+
+    def __setitem__(self, index: Any, value: nn.Module) -> None:
+        self._module[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self._module[index]
+        self._share_tables()  # a Sequential makes a new one
+
+    def __iter__(self) -> Iterator[Any]:
+        items: Iterator[Any] = iter(self._module)
+        return items
+
+    def __len__(self) -> int:
+        return len(self._module)
+
+    def __bool__(self) -> bool:
+        return True
