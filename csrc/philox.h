@@ -54,8 +54,8 @@ struct Identity {
 
 // The mask of units 32 * word and up, in a layer of `width` units. Only the bits of `wanted` are
 // drawn; the others come back clear.
-template <class Math, class Seed, class Word = typename Math::Word>
-MCDROP_DEVICE Word keep_bits(const Seed& seed, Site site, const Identity<Word>& who, int width,
+template <class Math, class Word = typename Math::Word>
+MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
                              int word, Word wanted) {
   const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
   Word above{}, tied = wanted;

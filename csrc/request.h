@@ -96,9 +96,9 @@ inline Job make_job(int dtype, int64_t inputs, const std::vector<StepRequest>& s
   require_within("the output's code", output, 0, int(Output::sigmoid));
   require_within("samples", samples, 1, kMaxSamples);
   require_within("the number of rows", rows, 1, kCounterValues - 1);
-  require_within(
-      "the number of positions in a row", positions, 1,
-      least(kCounterValues / ceil_div(job.chain.widest(), kWordUnits), (kCounterValues - 1) / rows));
+  require_within("the number of positions in a row", positions, 1,
+                 least(kCounterValues / ceil_div(job.chain.widest(), kWordUnits),
+                       (kCounterValues - 1) / rows));
   job.input_dtype = job.chain.dtype;
   job.output = Output(output);
   job.points = rows * positions;

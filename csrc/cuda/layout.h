@@ -92,11 +92,13 @@ struct Plan {
 struct NarrowMemory {
   Sheet sheet;  // each warp owns 16 rows until the logits are in
   Normaliser* normalisers;
+  Tile* tile;  // here, because the products leave no registers for it
 
   MCDROP_INLINE NarrowMemory(Arena& arena, Kernel size) {
     sheet.pitch = Sheet::pitch_for(narrow_outputs(size));
     sheet.values = arena.take<float>(kBlockRows * sheet.pitch);
     normalisers = arena.take<Normaliser>(kBlockRows);
+    tile = arena.take<Tile>(1);
   }
 };
 

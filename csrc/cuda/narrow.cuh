@@ -67,7 +67,8 @@ MCDROP_DEVICE void mix_rows(const Layer& layer, Sheet rows) {
   }
 }
 
-// Leaves the logits of a warp's instances in its rows of `sheet`. `weights` is where the layers' start.
+// Leaves the logits of a warp's instances in its rows of `sheet`. `weights` is where the layers'
+// start.
 template <class Element, int Fragments>
 MCDROP_DEVICE void run_warp(const Context& context, Sheet sheet, Arena weights) {
   const Chain& chain = context.job.chain;
@@ -139,15 +140,18 @@ MCDROP_DEVICE void run_narrow(const Job& job, const Plan& plan) {
                                      round_up(layer.outputs, kFragmentColumns));
   }
 
-  for (Context context{job, plan.tiling.tile(job, block_index(), 0)};
-       context.tile.first_point < job.points;
-       context.tile = plan.tiling.after(job, context.tile, block_count())) {
+  if (thread_index() == 0) *memory.tile = plan.tiling.tile(job, block_index(), 0);
+  while (true) {
     sync_block();  // or a warp could outrun the weights, or overwrite the last tile's logits
-    if (warp_index() * kFragmentRows < context.tile.instances()) {
-      run_warp<Element, narrow_outputs(Size) / kFragmentColumns>(context, memory.sheet, weights);
+    if (memory.tile->first_point >= job.points) return;
+    if (warp_index() * kFragmentRows < memory.tile->instances()) {
+      run_warp<Element, narrow_outputs(Size) / kFragmentColumns>({job, *memory.tile}, memory.sheet,
+                                                                 weights);
     }
+    const Tile tile = *memory.tile;
     sync_block();  // or the statistics could read logits that another warp has not finished
-    summarise<BlockTeam>(context, plan.tiling, {memory.sheet, memory.normalisers, nullptr});
+    if (thread_index() == 0) *memory.tile = plan.tiling.after(job, tile, block_count());
+    summarise<BlockTeam>({job, tile}, plan.tiling, {memory.sheet, memory.normalisers, nullptr});
   }
 }
 

@@ -10,7 +10,7 @@ namespace mcdrop::cuda {
 
 struct Context {
   const Job& job;
-  Tile tile;
+  const Tile& tile;
 
   MCDROP_DEVICE Identity<uint32_t> identity(int point, int instance) const {
     return job.identity(tile.first_point + point,
@@ -84,10 +84,8 @@ MCDROP_DEVICE void apply_steps(const Context& context, Span steps, int width, in
         continue;
       }
       // A second dropout between two layers is rare, and each sharer draws its own bits of it.
-      // A volatile seed keeps Philox's twenty round keys from taking registers beside the values.
-      const volatile uint64_t& seed = *context.job.seed;
       const uint32_t keep = index == drawn ? first_keep
-                                           : keep_bits<Math>(seed, step.site,
+                                           : keep_bits<Math>(load(context.job.seed), step.site,
                                                              context.identity(point, instance),
                                                              width, word, 15u << near | 15u << far);
       const uint32_t bits[2] = {keep >> near, keep >> far};

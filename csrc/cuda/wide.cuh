@@ -91,8 +91,9 @@ MCDROP_DEVICE void run_wide(const Job& job, const Plan& plan, const WideMemory& 
     }
   }
   bool transposed = false;
-  for (Context context{job, plan.tiling.tile(job, 0, 0)}; context.tile.first_point < job.points;
-       context.tile = plan.tiling.after(job, context.tile, 1)) {
+  for (Tile tile = plan.tiling.tile(job, 0, 0); tile.first_point < job.points;
+       tile = plan.tiling.after(job, tile, 1)) {
+    const Context context{job, tile};
     // With layers, the next tile meets a barrier before it touches what the statistics read.
     if (job.chain.layer_count == 0) sync_grid();  // or it could overwrite the last tile's logits
     run_wide_tile<Element>(context, plan, memory, transposed);
