@@ -1,5 +1,9 @@
 """Monte Carlo dropout for PyTorch at close to the price of one forward pass."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from . import reference
 from .dataset import predict_dataset
 from .head import FusedMCHead
@@ -7,4 +11,23 @@ from .inference import predict
 from .prediction import Prediction
 from .sampler import MCDropout
 
+if TYPE_CHECKING:
+    from . import detection as detection
+    from . import metrics as metrics
+    from . import models as models
+    from . import plot as plot
+
 __all__ = ["FusedMCHead", "MCDropout", "Prediction", "predict", "predict_dataset", "reference"]
+_EXTRAS = {"detection": "models", "metrics": "metrics", "models": "models", "plot": "plot"}
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports on first use the modules that need more than torch."""
+    if name not in _EXTRAS:
+        raise AttributeError(f"module 'mcdrop' has no attribute {name!r}")
+    try:
+        return importlib.import_module(f".{name}", __name__)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"mcdrop.{name} needs {error.name}; install mcdrop with its [{_EXTRAS[name]}] extra"
+        ) from error

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .prediction import Prediction
+from .settings import z_of
 
 
 class BatchedHead(nn.Module):
@@ -25,7 +26,7 @@ class BatchedHead(nn.Module):
         first = [isinstance(layer, nn.Dropout) for layer in module].index(True)
         self.prefix, self.sampled = nn.Sequential(*module[:first]), nn.ModuleList(module[first:])
         self.output, self.samples = output, samples
-        self.margin = statistics.NormalDist().inv_cdf((1 + confidence) / 2) / math.sqrt(samples)
+        self.margin = z_of(confidence) / math.sqrt(samples)
 
     def sample(self, x: Tensor) -> Tensor:
         x = self.prefix(x)

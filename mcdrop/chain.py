@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .settings import NO_DROPOUT, sampling_rate
+
 # The names of csrc/activations.h. Each takes the input and the step's value.
 ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "relu": lambda x, _: functional.relu(x),
@@ -77,6 +79,21 @@ class Chain(NamedTuple):
     def owners(self) -> list[str]:
         """For each tensor, the name of its step."""
         return [step.name for step in self.steps for _ in TENSORS.get(step.name, ())]
+
+    def with_rates(self, p: float | None) -> "Chain":
+        """Applies the caller's `p`, and rounds the rates as the masks do."""
+        steps = list(self.steps)
+        if p and all(step.name != "dropout" for step in steps):
+            last = max(index for index, step in enumerate(steps) if step.name == "linear")
+            steps.insert(last, Step("dropout", p))
+        steps = [
+            Step(name, sampling_rate(value, p) if name == "dropout" else value)
+            for name, value in steps
+        ]
+        steps = [step for step in steps if step != ("dropout", 0)]
+        if p != 0 and all(step.name != "dropout" for step in steps):
+            raise ValueError(NO_DROPOUT)
+        return self._replace(steps=steps)
 
     def split(self) -> tuple["Chain", "Chain", int]:
         """The steps before the first dropout, the rest, and how many tensors the first have."""

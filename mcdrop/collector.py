@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+from collections.abc import Sequence
 
 from .prediction import Prediction
 
@@ -11,7 +12,12 @@ class Collector:
     samples: int | None
     seed: int | None
     row_offset: int
+    grid: Sequence[tuple[int, float]] = ()
+    """Asks each call for a prediction at every T and p. The model goes on with the last."""
     predictions: list[Prediction] = dataclasses.field(default_factory=list)
+    output: str = ""
+    class_axis: int = -1
+    """These two describe a grid's predictions."""
 
 
 class _Active(threading.local):

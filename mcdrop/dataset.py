@@ -3,8 +3,8 @@
 import atexit
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
@@ -16,6 +16,15 @@ from .inference import predict
 from .prediction import Prediction
 
 TARGET_KEYS = ("labels", "label")
+Part = TypeVar("Part")
+
+
+class Batch(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    targets: Any
+    seed: int
+    row_offset: int
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -130,6 +139,31 @@ def _joined(parts: list[Prediction]) -> Prediction | list[Prediction]:
 
 
 @torch.no_grad()
+def map_batches(
+    model: nn.Module,
+    loader: Iterable[Any],
+    work: Callable[[Batch], Part],
+    seed: int | None,
+    progress: bool,
+) -> list[Part]:
+    """What `work` gives for each batch, in order, whichever rank it ran on."""
+    rank, world = _place()
+    seed = _gathered(int(torch.randint(1 << 62, ())) if seed is None else seed, world)[0]
+    batches, count = _share(loader, rank, world)
+    bar = tqdm(batches, "mcdrop", count, unit="batch", disable=rank > 0 or not progress)
+    own = [work(Batch(*split_batch(batch, device_of(model)), seed, first)) for first, batch in bar]
+    turns = itertools.zip_longest(*_gathered(own, world))
+    parts = [part for turn in turns for part in turn if part is not None]
+    if not parts:
+        raise ValueError("the loader gave no batch")
+    return parts
+
+
+def without_ddp(model: nn.Module) -> nn.Module:
+    """DistributedDataParallel's forward would wait for ranks that have run out of batches."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
 def predict_dataset(
     model: nn.Module,
     loader: Iterable[Any],
@@ -144,20 +178,14 @@ def predict_dataset(
     torchrun every rank must make this call: they share the batches, and each gets the whole result.
     If the batches' results differ in shape, they come as a list.
     """
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model = model.module  # its forward would wait for ranks that have run out of batches
-    rank, world = _place()
-    seed = _gathered(int(torch.randint(1 << 62, ())) if seed is None else seed, world)[0]
-    batches, count = _share(loader, rank, world)
-    parts = []
-    for offset, batch in tqdm(
-        batches, "mcdrop", count, unit="batch", disable=rank > 0 or not progress
-    ):
-        args, kwargs, _ = split_batch(batch, device_of(model))
-        prediction = predict(model, *args, samples=samples, seed=seed, row_offset=offset, **kwargs)
-        parts.append(tree_map_only(Tensor, Tensor.cpu, prediction))
-    turns = itertools.zip_longest(*_gathered(parts, world))
-    parts = [part for turn in turns for part in turn if part is not None]
-    if not parts:
-        raise ValueError("the loader gave no batch")
-    return _joined(parts)
+    model = without_ddp(model)
+
+    def work(batch: Batch) -> Prediction:
+        args, kwargs, _, own_seed, first = batch
+        prediction = predict(
+            model, *args, samples=samples, seed=own_seed, row_offset=first, **kwargs
+        )
+        on_cpu: Prediction = tree_map_only(Tensor, Tensor.cpu, prediction)
+        return on_cpu
+
+    return _joined(map_batches(model, loader, work, seed, progress))

@@ -10,6 +10,38 @@ from .sampler import MCDropout
 from .watch import has_hooks
 
 
+def collect(
+    model: nn.Module, collector: Collector, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Prediction]:
+    """Calls the model, and returns what its one call to a head gave the collector."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
+    if model.training:
+        raise RuntimeError(
+            "the model is in train mode, where heads do not sample; call model.eval()"
+        )
+    outer, active.collector = active.collector, collector
+    try:
+        if collector.grid and isinstance(model, MCDropout) and not has_hooks(model):
+            model._run_grid((args, kwargs), collector)  # forward might add a plain pass
+        else:
+            model(*args, **kwargs)
+    finally:
+        active.collector = outer
+    calls = len(collector.predictions) // max(1, len(collector.grid))
+    if calls == 0:
+        raise RuntimeError(
+            "the model called no FusedMCHead in eval mode; wrap its last layers, as in "
+            'model.fc = mcdrop.FusedMCHead(model.fc, output="softmax"), and call model.eval()'
+        )
+    if calls > 1:
+        raise RuntimeError(
+            f"the model made {calls} calls to a FusedMCHead; call head.predict(features) on the "
+            "one that you want"
+        )
+    return collector.predictions
+
+
 def predict(
     model: nn.Module,
     /,
@@ -20,28 +52,6 @@ def predict(
     **kwargs: Any,
 ) -> Prediction:
     """Calls `model(*args, **kwargs)` once, and returns the prediction of the head inside it."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
-    if model.training:
-        raise RuntimeError(
-            "the model is in train mode, where heads do not sample; call model.eval()"
-        )
-    if isinstance(model, MCDropout) and not has_hooks(model):
+    if isinstance(model, MCDropout) and not model.training and not has_hooks(model):
         return model.predict(*args, samples=samples, seed=seed, row_offset=row_offset, **kwargs)
-    outer, collector = active.collector, Collector(samples, seed, row_offset)
-    active.collector = collector
-    try:
-        model(*args, **kwargs)
-    finally:
-        active.collector = outer
-    if not collector.predictions:
-        raise RuntimeError(
-            "the model called no FusedMCHead in eval mode; wrap its last layers, as in "
-            'model.fc = mcdrop.FusedMCHead(model.fc, output="softmax"), and call model.eval()'
-        )
-    if len(collector.predictions) > 1:
-        raise RuntimeError(
-            f"the model made {len(collector.predictions)} calls to a FusedMCHead; call "
-            "head.predict(features) on the one that you want"
-        )
-    return collector.predictions[0]
+    return collect(model, Collector(samples, seed, row_offset), args, kwargs)[0]

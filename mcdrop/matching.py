@@ -4,6 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch.nn import functional
 
 from .chain import ACTIVATIONS, RESHAPES, TENSORS, Chain, Step, maxout
 from .moments import ENDINGS
@@ -18,11 +19,11 @@ from .nodes import (
     unit_axis_of,
 )
 from .recording import Recording, Unfusable
-from .settings import NO_DROPOUT, sampling_rate
 
 
 class Match(NamedTuple):
     chain: Chain
+    """With the module's own rates."""
     nodes: list[fx.Node]
     """Those that the chain replaces, in order."""
     source: fx.Node
@@ -54,9 +55,12 @@ def simplify(graph: fx.Graph) -> None:
             continue
         if node.target in ("view", "reshape") and rest[1:] == [-1] and _is_row_count(rest[0], x):
             _replace(node, "call_method", "flatten", x, 1)
+        # vmap has no rule for what torch does inside this one.
+        if node.target is functional.adaptive_avg_pool2d and rest in ([1], [(1, 1)]):
+            _replace(node, "call_method", "mean", x, (-2, -1), True)
         sizes: Any = (
             x.args[2]
-            if x.target == "unflatten" and x.args[1:2] == (-1,) and len(x.args) == 3
+            if name_of(x) == "unflatten" and x.args[1:2] == (-1,) and len(x.args) == 3
             else ()
         )
         if (
@@ -105,21 +109,7 @@ def _flatten_first(path: list[fx.Node], first: int) -> int:
     return first + 1
 
 
-def _with_rates(steps: list[Step], p: float | None) -> list[Step]:
-    """Applies the caller's `p`, and rounds the rates as the masks do."""
-    if p and all(step.name != "dropout" for step in steps):
-        last = max(index for index, step in enumerate(steps) if step.name == "linear")
-        steps = [*steps[:last], Step("dropout", p), *steps[last:]]
-    steps = [
-        Step(name, sampling_rate(value, p) if name == "dropout" else value) for name, value in steps
-    ]
-    steps = [step for step in steps if step != ("dropout", 0)]
-    if p != 0 and all(step.name != "dropout" for step in steps):
-        raise ValueError(NO_DROPOUT)
-    return steps
-
-
-def match(recording: Recording, p: float | None) -> Match:
+def match(recording: Recording) -> Match:
     def blocked(node: fx.Node) -> Unfusable:
         operation = "" if name_of(node) == "__call__" else f"`{name_of(node)}` in "
         what = "branches" if len(node.users) > 1 else "is in the way"
@@ -179,5 +169,5 @@ def match(recording: Recording, p: float | None) -> Match:
     name, axis = (ending[1].name, ending[1].arguments.get("dim")) if ending else (None, None)
     if not isinstance(axis, int | None):
         raise blocked(last)
-    chain = Chain(_with_rates(steps, p), unit_axis, [call for _, call in tail], name, axis)
+    chain = Chain(steps, unit_axis, [call for _, call in tail], name, axis)
     return Match(chain, path, _input_of(path[0]), tensors)

@@ -39,7 +39,8 @@ class Sampling(NamedTuple):
         """For a module whose output has this shape and this ending."""
         output, rank = output_of(self.output, ending), len(shape)
         if output != "softmax":
-            return self._replace(output=output, class_axis=None)
+            axis = usual_axis if self.class_axis is None else self.class_axis
+            return self._replace(output=output, class_axis=axis % rank - rank if rank else None)
         axes = [] if self.class_axis is None else [self.class_axis]
         if ending:
             implicit = 0 if rank in (1, 3) else 1  # torch's rule for a softmax with no dim

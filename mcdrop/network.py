@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from . import moments
 from .guards import Role, may_drop, role_of
 from .masks import Masks
-from .moments import Sampling
+from .moments import Outcome, Sampling
 from .replay import Replay
 from .settings import NO_DROPOUT
 from .sites import Sites, Survey
@@ -64,6 +64,8 @@ class Network:
         self._request, self._masks, self._tensors = request, masks, tensors
         self._replay = Replay() if replay else None
         self._added: int | None = None
+        self.p = request.p
+        """May change between draws."""
         module, twins = request.module, Twins()
         self._twin = make_twin(module, twins)
         own = weights_of(module)
@@ -153,7 +155,7 @@ class Network:
 
     def start(self, sampling: Sampling) -> Tensor:
         """Draws the first sample, and settles how the rest are drawn."""
-        p = self._request.p
+        p = self.p
         survey = Survey(self._masks, p, None)
         output = self._pass(survey)
         self.ending, axis = survey.ending_of(main_output(output))
@@ -168,8 +170,9 @@ class Network:
         if p != 0 and not survey.count:
             raise ValueError(NO_DROPOUT)
         first = main_output(output)
-        self.dtype, self.is_bare = first.dtype, first is output
         self.sampling = sampling.settled(first.shape, usual_axis, self.ending, axis)
+        kind = self.sampling.output or "identity"
+        self.outcome = Outcome(kind, self.ending, first.dtype, first is output)
         self._survey, self._can_batch = survey, survey.can_batch
         return self._finish(first[None])
 
@@ -195,9 +198,7 @@ class Network:
     def _one(self, samples: range, index: Tensor | None = None) -> Tensor:
         if self._replay:
             self._replay.rewind()
-        return main_output(
-            self._pass(Sites(self._masks, self._request.p, self._added, samples, index))
-        )
+        return main_output(self._pass(Sites(self._masks, self.p, self._added, samples, index)))
 
     def draw(self, samples: range) -> Tensor:
         """Takes a slower way where the network's code allows no faster one."""
@@ -218,6 +219,15 @@ class Network:
                 raise
         self.close()
         return self.draw(samples)
+
+    def summarise(self, first: Tensor, samples: int) -> list[Tensor]:
+        """Draws the samples after the first."""
+        rest = map(self.draw, moments.cut(range(1, samples), self.chunk_size))
+        if self.p == 0:  # a batch could round otherwise than the first sample did
+            rest = map(lambda _: first, range(1, samples))
+        return moments.summarise(
+            itertools.chain([first], rest), self.sampling._replace(samples=samples)
+        )
 
     def close(self) -> None:
         """Frees the prefix now. The copy's cycles would keep it until the next collection."""
@@ -255,11 +265,7 @@ def run(
 ) -> tuple[list[Tensor], Network]:
     """The fields of a prediction, or the draws alone."""
     with opened(request, tensors, masks) as network:
-        first = [network.start(sampling)]
-        rest = map(network.draw, moments.cut(range(1, sampling.samples), network.chunk_size))
-        if request.p == 0:  # a batch could round otherwise than the first sample did
-            rest = map(lambda _: first[0], range(1, sampling.samples))
-        return moments.summarise(itertools.chain(first, rest), network.sampling), network
+        return network.summarise(network.start(sampling), sampling.samples), network
 
 
 def backward(

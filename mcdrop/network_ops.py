@@ -48,10 +48,9 @@ def _unpack(
 
 def _marker(done: Network, seed: Tensor) -> Tensor:
     """An outcome as the shape and dtype of an empty tensor, which a compiler can read."""
-    output = OUTPUTS.index(done.sampling.output or "identity")
-    return seed.new_empty(
-        0, output, _ENDINGS.index(done.ending), int(done.is_bare), dtype=done.dtype
-    )
+    output, ending, dtype, is_bare = done.outcome
+    shape = 0, OUTPUTS.index(output), _ENDINGS.index(ending), int(is_bare)
+    return seed.new_empty(shape, dtype=dtype)
 
 
 def _run(tensors: list[Tensor], seed: Tensor, *rest: Any) -> list[Tensor]:

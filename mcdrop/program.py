@@ -12,6 +12,8 @@ from .twin import check_sealed, make_twin
 class Program:
     text: str
     """The chain's."""
+    own_text: str
+    """The same with the module's own rates."""
     owners: list[str]
     output: str
     ending: str | None

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from . import kernel, network, network_ops, ops
-from .collector import active
+from . import grid, kernel, network, network_ops, ops
+from .collector import Collector, active
 from .compiling import at_trace_time
 from .masks import ROW_LIMIT, Masks
 from .moments import Outcome, Sampling
@@ -204,6 +204,27 @@ class MCDropout(Wrapper):
         request = self._request(skeleton, autocast)
         return network_ops.run(network_ops.register(request), given, masks, sampling)
 
+    def _run_grid(self, arguments: Arguments, collector: Collector) -> tuple[list[Tensor], Outcome]:
+        """Gives the collector the whole grid, and returns its last cell."""
+        structure, sampling = self._current(), self._sampling(None, False)
+        program, call = structure.program, (collector.seed, collector.row_offset)
+        if program is not None and structure.is_usual(*arguments):
+            x, tensors = self._operands(program, arguments[0][0])
+            masks = self._masks(x.device, *call)
+            cells, sampling = grid.of_chain(
+                x, tensors, program.own_text, self._uses_kernel, masks, sampling, collector.grid
+            )
+            outcome = Outcome(program.output, program.ending, x.dtype, True)
+        else:
+            skeleton, given = self._split(arguments)
+            request = self._request(skeleton, _autocast_dtype(given[0].device))
+            masks = self._masks(given[0].device, *call)
+            cells, sampled = grid.of_network(request, given, masks, sampling, collector.grid)
+            sampling, outcome = sampled.sampling, sampled.outcome
+        collector.predictions += [Prediction(*cell) for cell in cells]
+        collector.output, collector.class_axis = outcome.output, sampling.axis
+        return cells[-1], outcome
+
     def predict(
         self,
         x: Any = None,
@@ -240,16 +261,15 @@ class MCDropout(Wrapper):
         if self.training or ((args or kwargs) and self._current().stops_early(*arguments)):
             return self._module(*arguments[0], **kwargs)
         collector = active.collector
-        call = (
-            (collector.samples, collector.seed, collector.row_offset)
-            if collector
-            else (None, None, 0)
-        )
-        results, outcome = self._run(arguments, False, *call)
-        prediction = Prediction(*results)
-        if collector:
-            collector.predictions.append(prediction)
-        score = outcome.restore(getattr(prediction, self._settings.behavior))
+        if collector is None:
+            results, outcome = self._run(arguments, False, None, None, 0)
+        elif collector.grid:
+            results, outcome = self._run_grid(arguments, collector)
+        else:
+            call = collector.samples, collector.seed, collector.row_offset
+            results, outcome = self._run(arguments, False, *call)
+            collector.predictions.append(Prediction(*results))
+        score = outcome.restore(getattr(Prediction(*results), self._settings.behavior))
         if outcome.is_bare:
             return score
         # Whatever else the module returns comes from one plain pass.

@@ -51,6 +51,11 @@ def checked_fraction(name: str, value: Any, zero_allowed: bool) -> float:
     return number
 
 
+def z_of(confidence: Any) -> float:
+    level = checked_fraction("confidence", confidence, zero_allowed=False)
+    return -statistics.NormalDist().inv_cdf((1 - level) / 2)
+
+
 def sampling_rate(own: float, p: float | None) -> float:
     """The rate at which a dropout is sampled, given its own and the caller's."""
     if own and p is not None:
@@ -83,7 +88,7 @@ class Settings:
         if self.class_axis is not None:
             self.class_axis = checked_integer("class_axis", self.class_axis, -64, 63)
         self.confidence = checked_fraction("confidence", self.confidence, zero_allowed=False)
-        self.z = -statistics.NormalDist().inv_cdf((1 - self.confidence) / 2)
+        self.z = z_of(self.confidence)
         self.label = ", ".join(f"{name}={getattr(self, name)!r}" for name in NAMES)
 
 

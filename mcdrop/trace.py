@@ -181,7 +181,8 @@ def _check(recording: Recording, settings: Settings) -> None:
 def _program(
     module: nn.Module, recording: Recording, settings: Settings, called: set[nn.Module]
 ) -> tuple[Program, str]:
-    chain, nodes, source, tensors = match(recording, settings.p)
+    own, nodes, source, tensors = match(recording)
+    chain = own.with_rates(settings.p)
     graph = recording.graph
     for node in reversed([*nodes, graph.output_node()]):
         graph.erase_node(node)
@@ -197,6 +198,7 @@ def _program(
     prefix = fx.GraphModule(nn.Module(), graph).forward
     program = Program(
         chain.text(),
+        own.text(),
         chain.owners(),
         output,
         chain.ending,

@@ -1,0 +1,119 @@
+"""How good class scores are, and how well their confidence tells right from wrong.
+
+As in torch's losses, classes are on axis 1 unless `class_axis` says otherwise.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+
+from ..settings import checked_integer
+from .inputs import binary, checked, class_indices, classes_last
+
+
+def top_k_misses(scores: Any, targets: Any, k: int = 1, *, class_axis: int = 1) -> Tensor:
+    """Whether each example's class is not among the k highest. The lower class wins a tie."""
+    scores = classes_last("scores", scores, class_axis)
+    targets = class_indices(targets, scores)[..., None]
+    own, is_lower = scores.gather(-1, targets), torch.arange(scores.shape[-1]) < targets
+    ahead: Tensor = (scores > own) | ((scores == own) & is_lower)
+    return ahead.count_nonzero(-1) >= checked_integer("k", k, 1, scores.shape[-1])
+
+
+def top_k_error(scores: Any, targets: Any, k: int = 1, *, class_axis: int = 1) -> float:
+    return float(top_k_misses(scores, targets, k, class_axis=class_axis).double().mean())
+
+
+def average_precisions(scores: Any, targets: Any, *, class_axis: int = 1) -> Tensor:
+    """One for each label that has a positive example, from targets of zeros and ones."""
+    scores = checked("scores", scores)
+    targets = binary("targets", targets, scores.shape)
+    if scores.dim() < 2:
+        scores, targets = scores.reshape(-1, 1), targets.reshape(-1, 1)
+    if not targets.any():
+        raise ValueError("targets holds no positive example, so no precision is defined")
+    labels = zip(*(t.movedim(class_axis, 0).flatten(1) for t in (targets, scores)))
+    precisions = [
+        average_precision_score(own, score.double()) for own, score in labels if own.any()
+    ]
+    return torch.tensor(precisions, dtype=torch.float64)
+
+
+def mean_average_precision(scores: Any, targets: Any, *, class_axis: int = 1) -> float:
+    """Labels with no positive example are left out."""
+    return float(average_precisions(scores, targets, class_axis=class_axis).mean())
+
+
+class Reliability(NamedTuple):
+    """One value for each bin that is not empty."""
+
+    confidence: Tensor
+    accuracy: Tensor
+    share: Tensor
+
+    @property
+    def error(self) -> float:
+        return float((self.confidence - self.accuracy).abs() @ self.share)
+
+
+def reliability(
+    probabilities: Any, targets: Any, bins: int = 15, *, class_axis: int = 1
+) -> Reliability:
+    """How often the top class is right, in bins of its probability.
+
+    If `targets` has a 0 or 1 for every probability, each is a prediction of its own.
+    """
+    bins = checked_integer("bins", bins, 1, 1 << 20)
+    probabilities, targets = checked("probabilities", probabilities), checked("targets", targets)
+    if probabilities.min() < 0 or probabilities.max() > 1 + 1e-5:
+        raise ValueError(
+            "probabilities holds values outside [0, 1]; pass the mean, not logits or bounds"
+        )
+    if targets.numel() == probabilities.numel():
+        confidence, right = probabilities, binary("targets", targets, probabilities.shape)
+    else:
+        right = ~top_k_misses(probabilities, targets, class_axis=class_axis)
+        confidence = probabilities.amax(class_axis)
+    confidence = confidence.double().flatten()
+    places = (confidence * bins).long().clamp_max(bins - 1)
+    counts = places.bincount().double()
+    means = [places.bincount(t) / counts for t in (confidence, right.double().flatten())]
+    return Reliability(*(t[counts > 0] for t in (*means, counts / len(places))))
+
+
+def calibration_error(
+    probabilities: Any, targets: Any, bins: int = 15, *, class_axis: int = 1
+) -> float:
+    """The expected gap between confidence and accuracy (ECE), over the bins of `reliability`."""
+    return reliability(probabilities, targets, bins, class_axis=class_axis).error
+
+
+def variation_ratio(samples: Any, *, class_axis: int = 1) -> Tensor:
+    """The share of `head.sample`'s draws that vote against the majority.
+
+    `class_axis` is that of one sample.
+    """
+    votes = classes_last("samples", samples, class_axis, spare_axes=1).argmax(-1)
+    return (votes != votes.mode(0).values).float().mean(0)
+
+
+class Curve(NamedTuple):
+    coverage: Tensor
+    accuracy: Tensor
+
+
+def accuracy_coverage(confidence: Any, correct: Any) -> Curve:
+    """The accuracy on the most confident 1, 2, ... examples. For an uncertainty, pass its negative.
+
+    Examples of equal confidence count with their joint accuracy, so their order does not matter.
+    """
+    confidence = checked("confidence", confidence)
+    correct = binary("correct", correct, confidence.shape).flatten().double()
+    _, places, counts = (-confidence.flatten().double()).unique(
+        return_inverse=True, return_counts=True
+    )
+    right = (places.bincount(correct) / counts).repeat_interleave(counts).cumsum(0)
+    taken = torch.arange(1, len(right) + 1, dtype=torch.float64)
+    return Curve(taken / len(right), right / taken)

@@ -1,0 +1,142 @@
+"""The plain network against each behaviour, over a grid of T and p."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..collector import Collector
+from ..dataset import Batch, map_batches, without_ddp
+from ..head import FusedMCHead
+from ..inference import collect
+from ..masks import rounded
+from ..sampler import MCDropout
+from ..settings import BEHAVIORS, checked_fraction, checked_samples
+from .classification import average_precisions, top_k_misses
+from .inputs import checked, matched
+from .significance import permutation_test
+
+TOP_K = (1, 3, 5)
+PRECISION, SQUARED_ERROR = "mAP", "mean squared error"
+
+
+class Row(NamedTuple):
+    behavior: str
+    """"plain" for one pass without dropout, which has no `samples`, `p` or `p_values`."""
+    samples: int | None
+    p: float | None
+    values: dict[str, float]
+    p_values: dict[str, float]
+    """Of the paired permutation test against the plain row, with no correction for their number."""
+
+
+class Table(list[Row]):
+    """Prints as Markdown."""
+
+    def __str__(self) -> str:
+        def cell(row: Row, name: str) -> str:
+            text = format(row.values[name], ".4g" if name == SQUARED_ERROR else ".2%")
+            if not row.p_values:
+                return text
+            chance = row.p_values[name]
+            return text + (" (P<0.001)" if chance < 0.001 else f" (P={chance:.3f})")
+
+        names = list(self[0].values)
+        lines = [["behaviour", "T", "p", *names]] + [
+            [row.behavior, str(row.samples or ""), str(row.p or ""), *(cell(row, n) for n in names)]
+            for row in self
+        ]
+        widths = [max(3, *map(len, column)) for column in zip(*lines)]
+        lines.insert(1, ["-" * width for width in widths])
+        return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _measure(scores: Tensor, targets: Tensor, output: str, axis: int) -> dict[str, Tensor]:
+    """One batch's share of each column. Precision needs all the scores and targets together."""
+    scores = checked("the model's output", scores)
+    if output == "sigmoid":
+        pair = [scores.double(), matched("targets", targets, scores.shape).double()]
+        pair = [t.movedim(axis, -1).flatten(0, -2) if t.dim() > 1 else t[:, None] for t in pair]
+        return {PRECISION: torch.stack(pair, -1)}
+    if output == "identity" and targets.numel() == scores.numel():
+        errors = (scores.double() - matched("targets", targets, scores.shape)).square()
+        return {SQUARED_ERROR: _by_row(errors)}
+    return {
+        f"top-{k} error": _by_row(top_k_misses(scores, targets, k, class_axis=axis))
+        for k in TOP_K
+        if k < scores.shape[axis]
+    }
+
+
+def _by_row(values: Tensor) -> Tensor:
+    """The pixels of one image are not independent, so the test must swap them together."""
+    return values.double().reshape(len(values), -1).mean(1)
+
+
+def _joined(parts: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    parts = list(parts)
+    columns = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    if PRECISION in columns:
+        return {PRECISION: average_precisions(*columns[PRECISION].unbind(-1))}
+    return columns
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    values = list(given) if isinstance(given, Iterable) else [given]
+    if not values:
+        raise ValueError(f"{name} is empty")
+    return values
+
+
+def table(
+    model: nn.Module,
+    loader: Iterable[Any],
+    *,
+    samples: int | Iterable[int] = (10, 100),
+    p: float | Iterable[float] = (0.1, 0.5),
+    output: str | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Table:
+    """Evaluates every behaviour at every T and p. The trunk runs once for each batch.
+
+    Batches are those of `predict_dataset`, with their targets second or under "labels". A model
+    with no head is sampled as a whole, and then needs `output`.
+
+    Class targets give top-1, top-3 and top-5 errors, tested over examples. A sigmoid gives the mean
+    average precision, tested over labels. A regression gives the mean squared error.
+    """
+    counts = [checked_samples(count) for count in _values("samples", samples)]
+    rates = [checked_fraction("p", rate, zero_allowed=False) for rate in _values("p", p)]
+    if not all(map(rounded, rates)):
+        raise ValueError(f"p is {min(rates)}; expected at least 2**-16")
+    model = without_ddp(model)
+    heads = [child for child in model.modules() if isinstance(child, MCDropout)]
+    if not heads:
+        model = FusedMCHead(model, output=output, p=rates[0])
+    elif output is not None:
+        raise ValueError("output is for a model with no head, and this one's head has its own")
+    grid = list(itertools.product(counts, rates))
+
+    def measure(batch: Batch) -> list[dict[str, Tensor]]:
+        if batch.targets is None:
+            raise ValueError('a batch has no targets; expected them second, or under "labels"')
+        targets = checked("targets", batch.targets)
+        collector = Collector(None, batch.seed, batch.row_offset, [*grid, (2, 0.0)])
+        *sampled, plain = collect(model, collector, batch.args, batch.kwargs)
+        scores = [plain.mean, *(getattr(one, name) for one in sampled for name in BEHAVIORS)]
+        return [_measure(one, targets, collector.output, collector.class_axis) for one in scores]
+
+    with torch.compiler.set_stance("force_eager"):
+        plain, *others = map(_joined, zip(*map_batches(model, loader, measure, seed, progress)))
+
+    def means(columns: dict[str, Tensor]) -> dict[str, float]:
+        return {name: float(column.mean()) for name, column in columns.items()}
+
+    rows = Table([Row("plain", None, None, means(plain), {})])
+    for (cell, behavior), columns in zip(itertools.product(grid, BEHAVIORS), others):
+        chances = {name: permutation_test(columns[name], plain[name]) for name in columns}
+        rows.append(Row(behavior, *cell, means(columns), chances))
+    return rows
