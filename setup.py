@@ -5,6 +5,9 @@ MCDROP_CUDA_ARCHS   such as "80 90"; the default is one of each family that nvcc
 MCDROP_STRICT       1: compiler warnings, register spills and local memory are errors
 """
 
+import contextlib
+import ctypes
+import importlib.metadata
 import os
 import platform
 import shlex
@@ -32,15 +35,43 @@ INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
 }
 
 
+# The oldest release with nvcc on PyPI, so that every driver of that family can run its PTX.
+NVCC_PARTS = ["cuda-nvcc", "cuda-runtime", "cuda-cccl", "cuda-crt", "nvvm"]
+NVCC_PACKAGES, NVCC_DRIVER = [f"nvidia-{part}==13.0.*" for part in NVCC_PARTS], 13000
+
+
+def driver_version() -> int:
+    version = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def toolkit_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    places = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
+    return shutil.which("nvcc", path=os.pathsep.join(places))
+
+
+def build_requirements() -> list[str]:
+    """A machine with a driver but no toolkit gets the compiler from PyPI."""
+    wanted = os.environ.get("MCDROP_CUDA") != "0" and toolkit_nvcc() is None
+    return NVCC_PACKAGES if wanted and driver_version() >= NVCC_DRIVER else []
+
+
+def packaged_nvcc() -> str | None:
+    for package in importlib.metadata.distributions(name="nvidia-cuda-nvcc"):
+        return shutil.which(str(package.locate_file("nvidia/cu13/bin/nvcc")))
+    return None
+
+
 def find_nvcc() -> str | None:
     wanted = os.environ.get("MCDROP_CUDA", "")
     if wanted not in ("", "0", "1"):
         sys.exit(f"MCDROP_CUDA is {wanted!r}; expected 0 or 1")
     if wanted == "0":
         return None
-    home = os.environ.get("CUDA_HOME")
-    places = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    nvcc = shutil.which("nvcc", path=os.pathsep.join(places))
+    nvcc = toolkit_nvcc() or (packaged_nvcc() if build_requirements() else None)
     if nvcc is None and wanted == "1":
         sys.exit("MCDROP_CUDA=1, but nvcc was not found: put it on PATH, or set CUDA_HOME")
     return nvcc
@@ -105,4 +136,8 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "native.so", target)
 
 
-setup(ext_modules=[Extension("mcdrop._native", [])], cmdclass={"build_ext": NinjaBuild})
+setup(
+    ext_modules=[Extension("mcdrop._native", [])],
+    cmdclass={"build_ext": NinjaBuild},
+    setup_requires=build_requirements(),
+)

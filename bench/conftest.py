@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 import torch._inductor.config
-from contestants import CONTESTANTS, PREDICTORS, fused
+from contestants import CONTESTANTS, PREDICTORS
 from measure import assert_same_statistics, flush_l2, with_peak_bytes
 from workloads import random_heads
 
@@ -65,7 +65,7 @@ class Arena:
 
     @functools.cached_property
     def truth(self):
-        return fused(self.module, self.work).predict(self.x, samples=TRUE_SAMPLES, seed=0)
+        return self.work.predictor(self.module)(self.x, samples=TRUE_SAMPLES, seed=0)
 
     def enter(self, name):
         """The contestant's function, warmed up and checked, with its time and peak memory."""

@@ -15,7 +15,13 @@ def fused(module, work):
 
 
 def batched(module, work):
-    return BatchedHead(module, work.output, work.samples).eval()
+    return work.batched(module)
+
+
+def summary_for(work):
+    """From samples of a module's output to a prediction."""
+    head = BatchedHead(nn.Sequential(nn.Dropout()), work.output, work.samples)
+    return lambda draws: head.summarise(head.activate(draws))
 
 
 def compiled(function, mode=None):
@@ -29,31 +35,31 @@ def compiled(function, mode=None):
 
 
 def looped(module, work):
-    summary, sampling = batched(module, work), copy.deepcopy(module).train()
-    return lambda x: summary.summarise(
-        summary.activate(torch.stack([sampling(x) for _ in range(work.samples)]))
-    )
+    summarise, model = summary_for(work), copy.deepcopy(module)
+    for layer in model.modules():
+        layer.training = isinstance(layer, nn.Dropout)
+    return lambda x: summarise(torch.stack([model(x) for _ in range(work.samples)]))
 
 
 def baal(module, work):
     dropout = pytest.importorskip("baal.bayesian.dropout")
     caching = pytest.importorskip("baal.bayesian.caching_utils")
-    summary = batched(module, work)
+    summarise = summary_for(work)
     model = caching.MCCachingModule(dropout.MCDropoutModule(copy.deepcopy(module))).eval()
+    caches = [layer for layer in model.modules() if isinstance(layer, caching.LRUCacheModule)]
 
     def predict(x):
-        model(x[:1] + 1)  # or its cache would hold the prefix from the last timed call
-        draws = torch.stack([model(x) for _ in range(work.samples)])
-        return summary.summarise(summary.activate(draws))
+        for cache in caches:  # or it would hold the prefix from the last timed call
+            cache._memory_input = None
+        return summarise(torch.stack([model(x) for _ in range(work.samples)]))
 
     return predict
 
 
 def torch_uncertainty(module, work):
-    methods = pytest.importorskip("torch_uncertainty.methods")
-    summary = batched(module, work)
+    methods, summarise = pytest.importorskip("torch_uncertainty.methods"), summary_for(work)
     model = methods.mc_dropout(copy.deepcopy(module), num_estimators=work.samples).eval()
-    return lambda x: summary.summarise(summary.activate(model(x).unflatten(0, (work.samples, -1))))
+    return lambda x: summarise(model(x).unflatten(0, (work.samples, -1)))
 
 
 class Logits(nn.Module):
@@ -77,7 +83,7 @@ def in_a_model(module, work):
 
 # These return a prediction, but for the plain pass.
 PREDICTORS = {
-    "mcdrop": lambda module, work: fused(module, work).predict,
+    "mcdrop": lambda module, work: work.predictor(module),
     "mcdrop.predict": in_a_model,
     "batched": batched,
     "compiled": lambda module, work: compiled(batched(module, work)),

@@ -86,6 +86,15 @@ def race_table(results):
     )
 
 
+def plain_table(results, field):
+    names = list(dict.fromkeys(name for result in results.values() for name in result.time))
+    rows = [
+        [name, *(figure(getattr(result, field).get(who)) for who in names)]
+        for name, result in results.items()
+    ]
+    return table(["workload", *names], rows)
+
+
 def sections(run, machine, page, device):
     """A title and the text for each part of the run."""
     for dtype in ("float32", "bfloat16"):
@@ -117,10 +126,19 @@ def sections(run, machine, page, device):
         picture = page.with_name(f"ratios-{device}.png")
         plot_ratios(results_of("main") | results_of("special"), results_of("random"), picture)
         yield "Ratios at a glance", f"![The speed-up on each head]({picture.name})"
+    if results := results_of("layers"):
+        yield "Norms, convolutions and dropout on the output", race_table(results)
+    if results := results_of("paper"):
+        rows = [
+            [name, figure(r.time["mcdrop"]), figure(r.best()), times(r.ratio)]
+            for name, r in results.items()
+        ]
+        yield "The paper's networks", table(["network", "mcdrop", "batched", "ratio"], rows)
     if results := results_of("others"):
-        names = list(dict.fromkeys(name for result in results.values() for name in result.time))
-        rows = [[name, *(figure(r.time.get(who)) for who in names)] for name, r in results.items()]
-        yield "The loop and other libraries", table(["workload", *names], rows)
+        yield "The loop and other libraries", plain_table(results, "time")
+    if results := results_of("segmenters"):
+        peaks = plain_table(results, "peak")
+        yield "MCDropout", f"{plain_table(results, 'time')}\n\nPeak memory in MiB:\n\n{peaks}"
     if results := results_of("interfaces"):
         calls = [
             ("mcdrop.predict", ""),

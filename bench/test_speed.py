@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 from measure import CudaClock
-from workloads import MAIN, TINY, TRAINED, VGG, WholeVgg
+from networks import AGAINST_SAMPLES, PAPER, SEGMENTERS
+from workloads import LAYERS, MAIN, TINY, TRAINED
 
 NAMED = {work.name: work for work in MAIN}
 ON_CUDA = [
@@ -104,6 +105,29 @@ def test_growth(race, work, device):
 
 @each_device
 @pytest.mark.parametrize("name", ["loop", "batched", "mcdrop"])
-@each_work([WholeVgg(f"vgg16-{t}", VGG, "softmax", 1, t, 0.5) for t in (10, 25, 50, 100)])
+@each_work(AGAINST_SAMPLES)
 def test_network(race, work, name, device):
     race(work, name, device)
+
+
+@each_turn
+@each_rival
+@each_work(LAYERS)
+def test_layers(race, work, name, device, turn):
+    race(work, name, device, turn=turn)
+
+
+@each_turn
+@each_device
+@pytest.mark.parametrize("name", ["mcdrop", "batched"])
+@each_work(PAPER)
+def test_paper(race, work, name, device, turn):
+    race(work, name, device, turn=turn)
+
+
+@each_turn
+@each_device
+@pytest.mark.parametrize("name", ["mcdrop", "loop", "baal", "torch-uncertainty"])
+@each_work(SEGMENTERS)
+def test_segmenters(race, work, name, device, turn):
+    race(work, name, device, turn=turn)

@@ -8,6 +8,9 @@ import random
 import torch
 from torch import nn
 
+import mcdrop
+from mcdrop.baseline import BatchedHead
+
 ACTIVATIONS = [nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Hardswish]
 
 
@@ -31,6 +34,13 @@ class Workload:
         small = {"rows": min(self.rows, 16), "samples": min(self.samples, 30)}
         return Workload(**vars(self) | small | {"head": " ".join(words)})
 
+    def predictor(self, module):
+        """mcdrop as a user would set it up."""
+        return mcdrop.FusedMCHead(module, output=self.output, samples=self.samples).predict
+
+    def batched(self, module):
+        return BatchedHead(module, self.output, self.samples).eval()
+
     def build(self):
         """The module and its input."""
         torch.manual_seed(0)
@@ -41,6 +51,8 @@ class Workload:
                 layers.append(nn.Linear(width, int(word)))
                 nn.init.kaiming_normal_(layers[-1].weight)
                 width = int(word)
+            elif "Norm" in word:
+                layers.append(getattr(nn, word)(width))
             else:
                 layers.append(nn.Dropout(self.p) if word == "*" else getattr(nn, word)())
         x = torch.randn(self.rows, int(first))
@@ -84,6 +96,30 @@ MAIN = [
     Workload("tabular", "13 * 50 ReLU * 1", "identity", 1000, 1000, 0.05),
     Workload("pixels", "256 * 21", "softmax", 16384, 30, 0.1, True),
 ]
+
+
+class Pointwise(Workload):
+    """The same head as 1×1 convolutions on a 64 × 64 map."""
+
+    def build(self):
+        module, x = super().build()
+        for index, layer in enumerate(module):
+            if isinstance(layer, nn.Linear):
+                module[index] = nn.Conv2d(layer.in_features, layer.out_features, 1)
+                nn.init.kaiming_normal_(module[index].weight)
+        return module, torch.randn(*x.shape, 64, 64).relu()
+
+
+LAYERS = [
+    Workload(
+        "batch-norm", "40 256 BatchNorm1d ReLU * 256 BatchNorm1d ReLU * 3", "softmax", 256, 100, 0.2
+    ),
+    Workload(
+        "layer-norm", "96 384 GELU * LayerNorm 384 GELU * LayerNorm 12", "sigmoid", 64, 100, 0.1
+    ),
+    Workload("output-dropout", "64 256 ReLU * 64 *", "identity", 256, 100, 0.2),
+    Pointwise("conv-1x1", "512 * 21", "softmax", 2, 30, 0.1),
+]
 TINY = Workload("tiny", "64 128 ReLU * 128 ReLU * 10", "softmax", 1, 30, 0.5)
 TRAINED = TrainedVgg("vgg-trained", VGG, "softmax", 32, 100, 0.5)
 
@@ -119,14 +155,3 @@ def random_heads(seed, count=30):
             )
         )
     return heads
-
-
-class WholeVgg(Workload):
-    """VGG16 with its convolutions, on images."""
-
-    def build(self):
-        import torchvision
-
-        trunk = torchvision.models.vgg16().features
-        head = super().build()[0]
-        return nn.Sequential(trunk, nn.Flatten(), *head), torch.randn(self.rows, 3, 224, 224)

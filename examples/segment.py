@@ -59,7 +59,7 @@ options = common.parser(__doc__).parse_args()
 torch.manual_seed(0)
 model = mcdrop.MCDropout(SegNet(), output="softmax", samples=30)
 known = scenes(*common.fashion_mnist(options, "train"))
-common.train(model, *known, nn.CrossEntropyLoss(), epochs=2, size=32, rate=1e-2)
+common.train(model, *known, nn.CrossEntropyLoss(), epochs=6, size=32, rate=1e-2)
 
 pictures, labels = (part[:500] for part in scenes(*common.fashion_mnist(options, "t10k")))
 result = mcdrop.predict_dataset(model, common.loader(pictures, size=20), seed=0, progress=False)

@@ -40,11 +40,14 @@ for name, (doubt, scores) in doubts.items():
 figure = common.figure(11, 3.4)
 spread, top, calibration = figure.subplots(1, 3)
 for name, rows in [("Fashion-MNIST", ~is_digit), ("MNIST", is_digit)]:
-    spread.hist(result.mutual_information[rows], 40, (0, 0.8), density=True, alpha=0.6, label=name)
+    spread.hist(
+        result.mutual_information[rows], 40, range=(0, 0.8), density=True, alpha=0.6, label=name
+    )
 spread.set(xlabel="mutual information, nats", yticks=[], title="Familiar and unfamiliar")
 spread.spines[["top", "right", "left"]].set_visible(False)
 spread.legend(frameon=False)
-mcdrop.plot.top_classes(result, len(garments), common.GARMENTS, ax=top).set_title("A digit")
+middle = len(garments) + int(result.mutual_information[is_digit].median(0).indices)
+mcdrop.plot.top_classes(result, middle, common.GARMENTS, ax=top).set_title("The median digit")
 for name, scores in [("plain", plain[~is_digit]), ("mean", result.mean[~is_digit])]:
     mcdrop.plot.reliability(scores, classes, label=name, ax=calibration).set_title("Fashion-MNIST")
     print(f"calibration error, {name}: {mcdrop.metrics.calibration_error(scores, classes):.2%}")

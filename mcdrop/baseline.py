@@ -16,7 +16,7 @@ from .settings import z_of
 class BatchedHead(nn.Module):
     """Runs a Sequential's prefix once, and then all samples as one batch.
 
-    It gives E, σ and both bounds, but no entropies.
+    It gives E, σ and both bounds, but no entropies. Classes are on axis 1 of the output.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class BatchedHead(nn.Module):
         x = x.expand(self.samples, *x.shape)
         for layer in self.sampled:
             if not isinstance(layer, nn.Dropout):
-                x = layer(x)
+                x = layer(x.flatten(0, 1)).unflatten(0, x.shape[:2])
             elif x.is_cpu:  # twice as fast there as torch's own dropout
                 x = x * (torch.rand(x.shape) >= layer.p) / (1 - layer.p)
             else:
@@ -42,7 +42,7 @@ class BatchedHead(nn.Module):
 
     def activate(self, logits: Tensor) -> Tensor:
         if self.output == "softmax":
-            return logits.softmax(-1, dtype=torch.float32)
+            return logits.softmax(2, dtype=torch.float32)
         return logits.float().sigmoid() if self.output == "sigmoid" else logits.float()
 
     def summarise(self, draws: Tensor) -> Prediction:

@@ -176,6 +176,6 @@ def _finish_curves(ax: Axes) -> None:
     named = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
     if named:
         for text, line in zip(
-            ax.legend(named, [" "] * len(named), frameon=False).get_texts(), named
+            ax.legend(named, [" "] * len(named), edgecolor="none").get_texts(), named
         ):
             text.set(text=line.get_label(), **_PLAIN_TEXT)

@@ -66,25 +66,20 @@ def run_job(command, head, x, *arguments, draws=False, misaligned=False, as_cuda
     return (results[0] if draws else Prediction(*results)), printed
 
 
+def build_emulated(folder, name, *flags):
+    machine = folder / "machine.o"
+    execute("g++", *FLAGS, "-O2", "-c", TESTS / "emulator/machine.cpp", "-o", machine)
+    flags = [*FLAGS, "-O1", *flags, "-DMCDROP_EMULATED", f"-I{TESTS / 'emulator'}", f"-I{SOURCES}"]
+    execute("g++", *flags, TESTS / f"native/{name}.cpp", machine, "-o", folder / name)
+    return folder / name
+
+
 class Emulator:
     """The CUDA kernels for one dtype, compiled for the host."""
 
-    def __init__(self, folder, dtype, sanitizer, sources=SOURCES):
-        self.program = folder / "run_cuda"
-        machine = folder / "machine.o"
-        execute("g++", *FLAGS, "-O2", "-c", TESTS / "emulator/machine.cpp", "-o", machine)
-        execute(
-            *[
-                "g++",
-                *FLAGS,
-                "-O1",
-                *sanitizer,
-                "-DMCDROP_EMULATED",
-                f"-DELEMENT={ELEMENTS[dtype]}",
-            ],
-            *[f"-I{TESTS / 'emulator'}", f"-I{sources}", TESTS / "native/run_cuda.cpp", machine],
-            *["-o", self.program],
-        )
+    def __init__(self, folder, dtype, sanitizer):
+        element = f"-DELEMENT={ELEMENTS[dtype]}"
+        self.program = build_emulated(folder, "run_cuda", *sanitizer, element)
 
     def run(self, head, x, call, draws=False, misaligned=False, **options):
         """The result, and a report of the plan and the counts."""

@@ -8,7 +8,9 @@ import torch
 from cases import DTYPES, Case, assert_accurate, ragged_cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import ADDRESS, SOURCES, Emulator, ProgramError
+from programs import ADDRESS, SOURCES, Emulator, ProgramError, build_emulated, execute
+
+from mcdrop import masks
 
 pytestmark = pytest.mark.host_build
 THREAD = ["-fsanitize=thread"]
@@ -162,6 +164,13 @@ SYNCHRONISATIONS = [
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if path.name != "primitives.cuh" and re.search(r"(sync_\w+|wait_copies<.*>)\(\);", line)
 ]
+
+
+def test_the_mask_kernel(tmp_path):
+    program, rate = build_emulated(tmp_path, "run_masks", *ADDRESS), masks.rounded(0.3)
+    printed = execute("setarch", "-R", program, -77, 2, rate, 5, 7, 2**32 - 9, 9, 11)
+    expected = masks.words_by_rule(torch.tensor(-77), 2, rate, [5, 2**32 - 9], [7, 9, 11])
+    assert list(map(int, printed.split())) == expected.flatten().tolist()
 
 
 def test_barriers_and_waits_are_found():
