@@ -85,6 +85,8 @@ for name, confidence, scores in [
         confidence[is_garment], right_class[is_garment], label=name, ax=curves
     ).set_title("Pixels of garments")
 
+curves.set_ylim(0.5, 1)
+curves.legend(loc="lower left", frameon=False, fontsize="small")
 colours = ListedColormap([*colormaps["tab10"].colors, "black"])
 for row, axes in enumerate(left.subplots(2, 4, width_ratios=[1, 1, 1, 1.1])):
     axes[0].imshow(pictures[row, 0], "gray")
