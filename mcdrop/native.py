@@ -25,7 +25,7 @@ def device_obstacle(device: torch.device) -> str:
         return (
             "mcdrop was built without its CUDA kernel; to get it, run `MCDROP_CUDA=1 pip install "
             "--force-reinstall --no-deps --no-cache-dir .` in mcdrop's folder. That needs "
-            "a CUDA toolkit, or a driver for CUDA 13"
+            "nvcc, or a driver for CUDA 13"
         )
     return _native.cuda_obstacle(device.index)
 
