@@ -67,6 +67,8 @@ inline float packing_cost(const Layer& layer) {
 // a row's result must not depend on its neighbours' values.
 inline float first_layer_cost(const Chain& chain, int samples, Method method) {
   constexpr float kLive = 0.7f;
+  // Fitted to the times of all four methods on random layers, at each vector width.
+  constexpr float kLookups = kLanes == 16 ? 7.5f : 4.8f, kExpansion = kLanes == 16 ? 10.0f : 5.0f;
   const Layer& layer = chain.layers[0];
   const float p = float(chain.steps[chain.entry.first].site.threshold) / kDrawLevels;
   const float inputs = float(layer.inputs), vectors = float(ceil_div(layer.outputs, kLanes));
@@ -79,12 +81,12 @@ inline float first_layer_cost(const Chain& chain, int samples, Method method) {
       return shared + sparse_cost(layer, kLive * p) + sparse_cost(layer, kLive) / samples + vectors;
     case Method::subsets: {
       const float chunks = kLive * inputs / kWordUnits + 0.5f;
-      const float per_chunk = vectors * (4.8f + 140.0f / samples) + 3;
+      const float per_chunk = vectors * (kLookups + 140.0f / samples) + 3;
       return shared + chunks * per_chunk + 2.0f * vectors +
              inputs * (1.0f / kLanes + 2.0f / samples);
     }
     default:
-      return masks + 3.5f * inputs / kLanes +
+      return masks + kExpansion * inputs / kLanes +
              least(dense_cost(layer), sparse_cost(layer, kLive * (1 - p)));
   }
 }
