@@ -11,6 +11,7 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from .guards import may_drop
 from .head import FusedMCHead
 from .settings import NAMES
+from .watch import has_hooks
 
 DEFAULT_RATE = 0.1
 SMALLEST_SIDE = 1e-2  # of a box, as in torchvision
@@ -81,10 +82,14 @@ class SampledRoIHeads(RoIHeads):  # type: ignore[misc]
         early, late = self._split()
         sampler, predictions, extras = self._current_sampler(late), [], []
 
-        def box_head(x: Tensor) -> Tensor:
+        def box_head(pooled: Tensor) -> Tensor:
+            x = pooled
             for layer in early:
                 x = layer(x)
             predictions.append(sampler.predict(x))
+            if type(self.box_head) is TwoMLPHead and has_hooks(self.box_head):
+                x = self.box_head(pooled)  # its layers alone would not run them
+                return x
             for layer in late:
                 x = layer(x)
             return x

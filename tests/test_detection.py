@@ -112,6 +112,14 @@ def test_copies_and_a_new_predictor(images):
         assert twin.roi_heads.sampler.samples == 7
 
 
+def test_a_hook_on_the_box_head_runs(images):
+    model, seen = mcdrop.detection.adapt(build()), []
+    expected = detect(model, images)
+    model.roi_heads.box_head.register_forward_hook(lambda *call: seen.append(call[2].shape[1]))
+    assert_same(detect(model, images), expected)
+    assert seen == [32]
+
+
 def test_no_proposals(images):
     for one in detect(mcdrop.detection.adapt(build(rpn_score_thresh=2.0)), images):
         assert one["boxes"].shape == (0, 4)
