@@ -82,14 +82,13 @@ class SampledRoIHeads(RoIHeads):  # type: ignore[misc]
         early, late = self._split()
         sampler, predictions, extras = self._current_sampler(late), [], []
 
-        def box_head(pooled: Tensor) -> Tensor:
+        def box_head(pooled: Tensor) -> Any:
             x = pooled
             for layer in early:
                 x = layer(x)
             predictions.append(sampler.predict(x))
             if type(self.box_head) is TwoMLPHead and has_hooks(self.box_head):
-                x = self.box_head(pooled)  # its layers alone would not run them
-                return x
+                return self.box_head(pooled)  # its layers alone would not run them
             for layer in late:
                 x = layer(x)
             return x
