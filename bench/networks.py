@@ -61,7 +61,9 @@ class Detector(Network):
         model = torchvision.models.detection.fasterrcnn_resnet50_fpn(
             weights_backbone=None, min_size=min(images.shape[2:]), rpn_post_nms_top_n_test=300
         )
-        return with_live_norms(model, lambda: model.backbone(images)), images
+        return with_live_norms(
+            model, lambda: model.backbone(model.transform(images)[0].tensors)
+        ), images
 
     def _through(self, module, replace_head):
         """Runs the whole detector, and returns the prediction of its regions for the check."""
