@@ -13,7 +13,10 @@ class Collector:
     seed: int | None
     row_offset: int
     grid: Sequence[tuple[int, float]] = ()
-    """Asks each call for a prediction at every T and p. The model goes on with the last."""
+    """Asks each call for a prediction at every T and p. The model goes on with the last.
+
+    The first p is above zero.
+    """
     predictions: list[Prediction] = dataclasses.field(default_factory=list)
     output: str = ""
     class_axis: int = -1

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from . import network, ops
 from .chain import Tensors, parse, run_steps
+from .collector import Collector
 from .masks import Masks
-from .moments import Sampling
+from .moments import Outcome, Sampling
+from .prediction import Prediction
 
-Grid = Sequence[tuple[int, float]]
-"""T and p. The first p is above zero."""
+
+def _hand_over(collector: Collector, cells: list[list[Tensor]], settled: Sampling) -> list[Tensor]:
+    collector.predictions += [Prediction(*cell) for cell in cells]
+    collector.output, collector.class_axis = settled.output or "identity", settled.axis
+    return cells[-1]
 
 
 def of_chain(
@@ -22,9 +27,9 @@ def of_chain(
     fused: bool,
     masks: Masks,
     sampling: Sampling,
-    grid: Grid,
-) -> tuple[list[list[Tensor]], Sampling]:
-    """The fields of each prediction, and the settled sampling."""
+    collector: Collector,
+) -> list[Tensor]:
+    grid = collector.grid
     chains = [parse(own_text).with_rates(p) for _, p in grid]
     settled = ops.plan_of(x, tensors, chains[0].text(), fused, sampling).shapes.sampling
     once, _, count = chains[0].split()
@@ -36,7 +41,7 @@ def of_chain(
         results.append(
             ops.run(x, tensors[count:], text, fused, masks, sampling._replace(samples=samples))
         )
-    return results, settled
+    return _hand_over(collector, results, settled)
 
 
 def of_network(
@@ -44,12 +49,13 @@ def of_network(
     tensors: Sequence[Tensor],
     masks: Masks,
     sampling: Sampling,
-    grid: Grid,
-) -> tuple[list[list[Tensor]], network.Network]:
+    collector: Collector,
+) -> tuple[list[Tensor], Outcome]:
+    grid = collector.grid
     with network.opened(dataclasses.replace(request, p=grid[0][1]), tensors, masks) as opened:
         opened.start(sampling)
         results = []
         for samples, p in grid:
             opened.p = p
             results.append(opened.summarise(opened.draw(range(1)), samples))
-        return results, opened
+        return _hand_over(collector, results, opened.sampling), opened.outcome

@@ -23,7 +23,8 @@ def collect(
     outer, active.collector = active.collector, collector
     try:
         if collector.grid and isinstance(model, MCDropout) and not has_hooks(model):
-            model._run_grid((args, kwargs), collector)  # forward might add a plain pass
+            # Its forward might add a plain pass.
+            model._run((args, kwargs), False, None, collector.seed, collector.row_offset, collector)
         else:
             model(*args, **kwargs)
     finally:

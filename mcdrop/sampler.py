@@ -173,16 +173,22 @@ class MCDropout(Wrapper):
         samples: int | None,
         seed: int | None,
         row_offset: int,
+        collector: Collector | None = None,
     ) -> tuple[list[Tensor], Outcome]:
+        """A collector with a grid gets all of its cells, and the last one is returned."""
         structure, sampling = self._current(), self._sampling(samples, draws)
         program = structure.program
         if program is not None and structure.is_usual(*arguments):
             x, tensors = self._operands(program, arguments[0][0])
             masks = self._masks(x.device, seed, row_offset)
-            results = ops.run(x, tensors, program.text, self._uses_kernel, masks, sampling)
-            if self._uses_kernel and (
-                obstacle := kernel.obstacle(program.text, x.dtype, x.device, x.dim())
-            ):
+            fused = self._uses_kernel
+            if collector and collector.grid:
+                results = grid.of_chain(
+                    x, tensors, program.own_text, fused, masks, sampling, collector
+                )
+            else:
+                results = ops.run(x, tensors, program.text, fused, masks, sampling)
+            if fused and (obstacle := kernel.obstacle(program.text, x.dtype, x.device, x.dim())):
                 self._warn(obstacle)
             return results, Outcome(program.output, program.ending, x.dtype, True)
 
@@ -202,28 +208,9 @@ class MCDropout(Wrapper):
             key = self._lasting_key(skeleton, autocast, self._settings.label)
             return network_ops.run(key, given, masks, sampling)
         request = self._request(skeleton, autocast)
+        if collector and collector.grid:
+            return grid.of_network(request, given, masks, sampling, collector)
         return network_ops.run(network_ops.register(request), given, masks, sampling)
-
-    def _run_grid(self, arguments: Arguments, collector: Collector) -> tuple[list[Tensor], Outcome]:
-        """Gives the collector the whole grid, and returns its last cell."""
-        structure, sampling = self._current(), self._sampling(None, False)
-        program, call = structure.program, (collector.seed, collector.row_offset)
-        if program is not None and structure.is_usual(*arguments):
-            x, tensors = self._operands(program, arguments[0][0])
-            masks = self._masks(x.device, *call)
-            cells, sampling = grid.of_chain(
-                x, tensors, program.own_text, self._uses_kernel, masks, sampling, collector.grid
-            )
-            outcome = Outcome(program.output, program.ending, x.dtype, True)
-        else:
-            skeleton, given = self._split(arguments)
-            request = self._request(skeleton, _autocast_dtype(given[0].device))
-            masks = self._masks(given[0].device, *call)
-            cells, sampled = grid.of_network(request, given, masks, sampling, collector.grid)
-            sampling, outcome = sampled.sampling, sampled.outcome
-        collector.predictions += [Prediction(*cell) for cell in cells]
-        collector.output, collector.class_axis = outcome.output, sampling.axis
-        return cells[-1], outcome
 
     def predict(
         self,
@@ -263,12 +250,11 @@ class MCDropout(Wrapper):
         collector = active.collector
         if collector is None:
             results, outcome = self._run(arguments, False, None, None, 0)
-        elif collector.grid:
-            results, outcome = self._run_grid(arguments, collector)
         else:
             call = collector.samples, collector.seed, collector.row_offset
-            results, outcome = self._run(arguments, False, *call)
-            collector.predictions.append(Prediction(*results))
+            results, outcome = self._run(arguments, False, *call, collector)
+            if not collector.grid:
+                collector.predictions.append(Prediction(*results))
         score = outcome.restore(getattr(Prediction(*results), self._settings.behavior))
         if outcome.is_bare:
             return score

@@ -65,6 +65,11 @@ class InADictionary(nn.Module):
         return {"logits": self.inner(x)}
 
 
+def test_leaving_the_kernel_is_not_silent():
+    with pytest.warns(UserWarning, match="no kernel for torch.float64"):
+        table_of(network().double(), torch.randn(4, 6).double(), torch.arange(4), output="softmax")
+
+
 def test_labels_of_pixels():
     module = nn.Sequential(nn.Dropout(0.5), nn.Conv2d(5, 3, 1)).eval()
     x, targets = torch.randn(70, 5, 4, 3), torch.rand(70, 3, 4, 3) < 0.4
