@@ -95,6 +95,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("CPU_PRODUCTS") = kCpuProducts;
   module.attr("MAX_LAYERS") = kMaxLayers;
   module.attr("MAX_STEPS") = kMaxSteps;
+  module.attr("MAX_ADDENDS") = kMaxAddends;
   module.attr("MAX_WIDTH") = kMaxWidth;
   module.attr("MAX_STAGE_SAMPLES") = kMaxStageSamples;
   // Every call reads this, and os.environ takes several times as long.
@@ -102,7 +103,8 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Job> job(module, "Job");
   job.def(py::init(&make_job), "dtype"_a, "inputs"_a, "steps"_a, "rows"_a, "positions"_a,
-          "output"_a, "samples"_a, "shared_masks"_a, "z"_a, "allow_tf32"_a = false);
+          "output"_a, "samples"_a, "shared_masks"_a, "z"_a, "allow_tf32"_a = false,
+          "sampled_input"_a = false);
   job.def("run_cpu", &run_cpu, "addresses"_a, "row_offset"_a, "first_sample"_a, "threads"_a,
           "instruction_set"_a = 0, "product"_a = "");
   job.def("describe_cpu", &describe_cpu, "threads"_a);

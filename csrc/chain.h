@@ -15,6 +15,7 @@ namespace mcdrop {
 // A Job is passed to CUDA by value, so these keep it below the 4 KiB of kernel parameters.
 constexpr int kMaxLayers = 24;
 constexpr int kMaxSteps = 80;
+constexpr int kMaxAddends = 8;
 // Keeps every index within a tile, and every byte offset within a weight's row, inside an int.
 constexpr int kMaxWidth = 1 << 22;
 
@@ -43,13 +44,20 @@ inline void with_element(Dtype dtype, Body body) {
   }
 }
 
-enum class StepKind : uint8_t { activation, dropout, affine };
+enum class StepKind : uint8_t {
+  activation,
+  dropout,
+  affine,
+  fork,  // remembers the values, in the place of those of any earlier fork
+  join,  // adds the remembered values
+  add,   // adds an Addend
+};
 
 // What is done to each unit by itself.
 struct Step {
   StepKind kind;
   Activation activation;
-  uint8_t affine;  // its index in the chain
+  uint8_t affine, addend;  // its index among the chain's
   Site site;
   float value;  // a dropout's rescale, an activation's parameter, or an affine's epsilon
 
@@ -59,6 +67,12 @@ struct Step {
 // A BatchNorm, or the end of a LayerNorm. Any of these may be null; the last two go together.
 struct Affine {
   const float *weight, *bias, *mean, *variance;
+};
+
+// A tensor of the chain's dtype, whose rows Job::row_of numbers.
+struct Addend {
+  const void* values;
+  bool sampled;
 };
 
 // Steps `first` up to `last` of a chain.
@@ -87,19 +101,23 @@ struct Layer {
 struct Chain {
   Dtype dtype;  // of the weights and biases
   int inputs;
+  bool sampled_input;  // whether each sample has an input of its own
+  int fork_width;      // the most units that a fork remembers, or zero
+  int addend_count;
   Span entry;  // before the first layer
   int layer_count;
   Layer layers[kMaxLayers];
   Step steps[kMaxSteps];
   Affine affines[kMaxLayers];
+  Addend addends[kMaxAddends];
 
   MCDROP_INLINE int outputs() const {
     return layer_count ? layers[layer_count - 1].outputs : inputs;
   }
   // Whether all samples of a point give the first layer the same input, but for one mask.
   MCDROP_INLINE bool starts_with_one_dropout() const {
-    return layer_count > 0 && layers[0].is_linear() && entry.last == entry.first + 1 &&
-           steps[entry.first].is_dropout();
+    return !sampled_input && layer_count > 0 && layers[0].is_linear() &&
+           entry.last == entry.first + 1 && steps[entry.first].is_dropout();
   }
   MCDROP_INLINE int widest() const {
     int width = inputs;
@@ -125,7 +143,7 @@ struct Tile {
 
 struct Job {
   Chain chain;
-  const void* input;  // [points, inputs]
+  const void* input;  // a row of `chain.inputs` elements for each row_of
   Dtype input_dtype;
   Output output;
   int64_t points, positions;  // both below 2^32
@@ -141,6 +159,11 @@ struct Job {
     const uint32_t row = positions == 1 ? uint32_t(point) : uint32_t(point) / uint32_t(positions);
     return {uint32_t(sample) + sample_offset, shared_masks ? 0 : row + row_offset,
             uint32_t(point) - row * uint32_t(positions)};
+  }
+
+  // An operand is [points, units] or, if it is sampled, [samples, points, units].
+  MCDROP_INLINE int64_t row_of(bool sampled, int64_t point, int sample) const {
+    return sampled ? sample * points + point : point;
   }
 
   // Whether the tile holds its points' last samples.

@@ -19,8 +19,8 @@ constexpr int64_t kCounterValues = int64_t{1} << 32;
 
 using Address = uintptr_t;
 // A step's name, value and site. The value is a linear's outputs, a dropout's rate, a norm's
-// epsilon, a maxout's pieces or an activation's parameter. The site is a dropout's number in the
-// mask rule, and other steps ignore it.
+// epsilon, a maxout's pieces, an activation's parameter, or whether an add's tensor is sampled. The
+// site is a dropout's number in the mask rule, and other steps ignore it.
 using StepRequest = std::tuple<std::string_view, double, int64_t>;
 
 // In the order of their enumerations.
@@ -79,9 +79,9 @@ inline Chain make_chain(Dtype dtype, int64_t inputs, const std::vector<StepReque
   };
   const auto add_step = [&](StepKind kind, double value) -> Step& {
     require_within("the number of steps", span->last + 1, 0, kMaxSteps);
-    return chain.steps[span->last++] = {kind, {}, 0, {}, float(value)};
+    return chain.steps[span->last++] = {kind, {}, 0, 0, {}, float(value)};
   };
-  int affines = 0;
+  int affines = 0, remembered = 0;
   for (const auto& [name, value, number] : steps) {
     if (name == "linear") {
       add_layer(LayerKind::linear, std::llround(value));
@@ -94,6 +94,17 @@ inline Chain make_chain(Dtype dtype, int64_t inputs, const std::vector<StepReque
       if (name == "layer_norm") add_layer(LayerKind::normalise, chain.outputs(), value);
       require_within("the number of norms", affines + 1, 0, kMaxLayers);
       add_step(StepKind::affine, value).affine = uint8_t(affines++);
+    } else if (name == "fork") {
+      add_step(StepKind::fork, 0);
+      remembered = chain.outputs();
+      chain.fork_width = greatest(chain.fork_width, remembered);
+    } else if (name == "join") {
+      require_within("the width of a join's fork", remembered, chain.outputs(), chain.outputs());
+      add_step(StepKind::join, 0);
+    } else if (name == "add") {
+      require_within("the number of adds", chain.addend_count + 1, 0, kMaxAddends);
+      add_step(StepKind::add, 0).addend = uint8_t(chain.addend_count);
+      chain.addends[chain.addend_count++].sampled = value != 0;
     } else if (name == "dropout") {
       const Site site = make_site(number, value);
       add_step(StepKind::dropout, double(kDrawLevels) / (kDrawLevels - site.threshold)).site = site;
@@ -107,10 +118,12 @@ inline Chain make_chain(Dtype dtype, int64_t inputs, const std::vector<StepReque
 // A job's sizes, with no addresses yet.
 inline Job make_job(std::string_view dtype, int64_t inputs, const std::vector<StepRequest>& steps,
                     int64_t rows, int64_t positions, std::string_view output, int64_t samples,
-                    bool shared_masks, double z, bool allow_tf32 = false) {
+                    bool shared_masks, double z, bool allow_tf32 = false,
+                    bool sampled_input = false) {
   Job job{};
   job.allow_tf32 = allow_tf32;
   job.chain = make_chain(Dtype(index_of("dtype", dtype, kDtypeNames)), inputs, steps);
+  job.chain.sampled_input = sampled_input;
   require_within("samples", samples, 1, kMaxSamples);
   require_within("the number of rows", rows, 1, kCounterValues - 1);
   require_within("the number of positions in a row", positions, 1,
@@ -127,8 +140,9 @@ inline Job make_job(std::string_view dtype, int64_t inputs, const std::vector<St
 }
 
 // `addresses` are the seed's, the input's, the steps' tensors' in order (zero if there is none),
-// and the results'. A linear has a weight and a bias, and a norm those, a mean and a variance. The
-// results are the six fields of a prediction (the first four for identity), or the draws alone.
+// and the results'. A linear has a weight and a bias, and a norm those, a mean and a variance, and
+// an add its values. The results are the six fields of a prediction (the first four for identity),
+// or the draws alone.
 inline Job bind(Job job, const std::vector<Address>& addresses, int64_t row_offset,
                 int64_t first_sample) {
   require_within("row_offset", row_offset, 0, kCounterValues - job.points / job.positions);
@@ -142,18 +156,20 @@ inline Job bind(Job job, const std::vector<Address>& addresses, int64_t row_offs
      ...);
   };
   Chain& chain = job.chain;
-  const auto take_affines = [&](Span steps) {
+  const auto take_for_steps = [&](Span steps) {
     for (int i = steps.first; i < steps.last; ++i) {
-      Affine& affine = chain.affines[chain.steps[i].affine];
-      if (chain.steps[i].kind != StepKind::affine) continue;
+      const Step& step = chain.steps[i];
+      if (step.kind == StepKind::add) take(chain.addends[step.addend].values);
+      if (step.kind != StepKind::affine) continue;
+      Affine& affine = chain.affines[step.affine];
       take(affine.weight, affine.bias, affine.mean, affine.variance);
     }
   };
   take(job.seed, job.input);
-  take_affines(chain.entry);
+  take_for_steps(chain.entry);
   for (int i = 0; i < chain.layer_count; ++i) {
     if (chain.layers[i].is_linear()) take(chain.layers[i].weight, chain.layers[i].bias);
-    take_affines(chain.layers[i].after);
+    take_for_steps(chain.layers[i].after);
   }
   Results& to = job.results;
   if (taken + 1 == addresses.size()) {

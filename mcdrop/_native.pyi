@@ -4,6 +4,7 @@ INSTRUCTION_SETS: list[str]
 CPU_PRODUCTS: list[str]
 MAX_LAYERS: int
 MAX_STEPS: int
+MAX_ADDENDS: int
 MAX_WIDTH: int
 MAX_STAGE_SAMPLES: int
 CUDA_BUILD: str | None
@@ -32,6 +33,7 @@ class Job:
         shared_masks: bool,
         z: float,
         allow_tf32: bool = False,
+        sampled_input: bool = False,
     ) -> None: ...
     def run_cpu(
         self,

@@ -41,11 +41,12 @@ def run_job(command, head, x, *arguments, draws=False, misaligned=False, as_cuda
     job, (x, *tensors) = kernel_job(head, x, draws, as_cuda)
     masks = head._masks(Arguments((x,), {}), call["seed"], call["row_offset"])
     results = [result.fill_(math.nan) for result in job.allocate(x)]
-    dtype, width, steps, rows, positions, output, samples, shared, z = job.sizes.values()
+    dtype, width, steps, rows, positions, output, samples, shared, z, sampled = job.sizes.values()
     tensors = job.operands(x, tensors)
     has_norms = any(name.endswith("norm") for name, _, _ in steps)
     misalignment = misaligned * (4 if has_norms else x.itemsize)
-    words = [dtype, width, rows, positions, output, samples, int(shared), z, masks.row_offset]
+    words = [dtype, width, rows, positions, output, samples, int(shared), z, int(sampled)]
+    words += [masks.row_offset]
     words += [misalignment, len(tensors), len(results), len(steps)]
     words += [word for step in steps for word in step]
     files = {"seed": masks.seed}

@@ -120,24 +120,30 @@ Outcome run_moments(const Stage& stage, const Options& options) {
                    });
 }
 
-// The number of layers before the first dropout, and the index of that dropout.
+// What is computed once for each point: the number of its layers, and the step that ends it.
 struct Prefix {
   int layers, step;
 
   bool is_empty() const { return layers == 0 && step == 0; }
 };
 
+bool ends_prefix(const Chain& chain, const Step& step) {
+  return step.is_dropout() || step.kind == StepKind::fork ||
+         (step.kind == StepKind::add && chain.addends[step.addend].sampled);
+}
+
 Prefix find_prefix(const Chain& chain) {
+  if (chain.sampled_input) return {0, 0};
   for (int layers = 0; layers <= chain.layer_count; ++layers) {
     const Span span = layers ? chain.layers[layers - 1].after : chain.entry;
     for (int step = span.first; step < span.last; ++step) {
-      if (chain.steps[step].is_dropout()) return {layers, step};
+      if (ends_prefix(chain, chain.steps[step])) return {layers, step};
     }
   }
   return {0, 0};
 }
 
-// Cuts two copies of a job at the first dropout. What comes before it has one sample.
+// Cuts two copies of a job at the end of the prefix, which has one sample.
 void split(Prefix prefix, Job& once, Job& sampled) {
   const auto [layers, step] = prefix;
   once.chain.layer_count = layers;
@@ -149,6 +155,7 @@ void split(Prefix prefix, Job& once, Job& sampled) {
   for (int i = 0; i < sampled.chain.layer_count; ++i) {
     sampled.chain.layers[i] = once.chain.layers[layers + i];
   }
+  once.chain.fork_width = 0;
   once.samples = 1;
   once.output = Output::identity;
   once.results = {};

@@ -28,10 +28,10 @@ inline float live_after(const Chain& chain, Span steps, float live) {
     const Step& step = chain.steps[i];
     if (step.is_dropout()) {
       live *= 1 - step.site.rate();
-    } else if (step.kind == StepKind::affine) {
+    } else if (step.kind == StepKind::activation) {
+      live /= step.activation == Activation::relu ? 2 : 1;
+    } else if (step.kind != StepKind::fork) {
       live = 1;
-    } else if (step.activation == Activation::relu) {
-      live /= 2;
     }
   }
   return live;
@@ -90,7 +90,7 @@ inline Plan make_plan(const Job& job, int threads, int wanted) {
 
   // How samples are cut must not depend on the threads or the points, or the bits would.
   const int64_t instance_bytes =
-      4 * int64_t(buffer_width(job, plan, 0) + buffer_width(job, plan, 1));
+      4 * int64_t(buffer_width(job, plan, 0) + buffer_width(job, plan, 1) + chain.fork_width);
   const int most = int(least<int64_t>(kMaxInstances, kMaxTileBytes / instance_bytes + kLanes));
   const int most_samples = least(most, kMaxTileSamples) / kLanes * kLanes;
   const int samples = least(job.samples, round_up(even_part(job.samples, most_samples), kLanes));

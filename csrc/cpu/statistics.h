@@ -121,12 +121,19 @@ struct Slot {
   }
 };
 
-void write_draws(const Worker& worker, const Activations& outputs, Slot slot) {
-  const Job& job = worker.job;
-  const Samples samples(worker, outputs, slot.point, slot.first_unit, slot.units);
-  const int64_t stride = job.points * job.chain.outputs();
-  float* to = job.results.draws + worker.tile.first_sample * stride + slot.at;
-  for (int i = 0; i < worker.tile.samples; ++i, to += stride) store(to, samples[i], slot.units);
+void write_draws(const Worker& worker, const Activations& outputs, int group) {
+  const int width = worker.job.chain.outputs();
+  const int instances = worker.instances({group, group + 1}).size();
+  float* to[kLanes];
+  worker.each_row(group, true, [&](int lane, int64_t row) {
+    to[lane] = worker.job.results.draws + row * width;
+  });
+  for (int first = 0; first < width; first += kLanes) {
+    const int units = least(kLanes, width - first);
+    Floats rows[kLanes];
+    transpose(strided_rows(outputs.at(group, first), sizeof(Floats), units), kLanes, rows, 1);
+    for (int i = 0; i < instances; ++i) store(to[i] + first, rows[i], units);
+  }
 }
 
 Summary<Floats> summarise(const Worker& worker, const Activations& outputs,
@@ -202,8 +209,8 @@ void reduce(const Worker& worker, const Activations& logits, const Activations& 
   }
   const int slots = worker.tile.points * vectors;
   if (job.results.draws) {
-    return worker.team.each_small(slots,
-                                  [&](int item) { write_draws(worker, logits, {worker, item}); });
+    return worker.team.each_small(worker.groups(),
+                                  [&](int group) { write_draws(worker, logits, group); });
   }
   if (worker.plan.relay) {
     Summary<Floats>* summaries = worker.shared.summaries;

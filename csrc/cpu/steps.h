@@ -54,8 +54,11 @@ void apply_affine(const Affine& affine, float epsilon, int first_unit, int units
 constexpr int kRun = 8;
 
 // To one word of a layer of `width` units. `values` is padded with zeros to a whole run.
+// apply_other(step, units) takes the forks, joins and adds.
+template <class ApplyOther>
 MCDROP_INLINE void apply_steps(const Chain& chain, Span steps, uint64_t seed,
-                               const Identity<Words>& who, int width, int word, Floats* values) {
+                               const Identity<Words>& who, int width, int word, Floats* values,
+                               ApplyOther apply_other) {
   const int units = least(kWordUnits, width - word * kWordUnits);
   const int padded = round_up(units, kRun);
   for (int unit = units; unit < padded; ++unit) values[unit] = Floats{};
@@ -72,6 +75,10 @@ MCDROP_INLINE void apply_steps(const Chain& chain, Span steps, uint64_t seed,
       }
       continue;
     }
+    if (!step.is_dropout()) {
+      apply_other(step, units);
+      continue;
+    }
     Words keep = keep_bits<Math>(seed, step.site, who, width, word, splat(unit_bits(width, word)));
     keep <<= kWordUnits - padded;
     for (int unit = padded; unit > 0; unit -= kRun) {
@@ -84,10 +91,48 @@ MCDROP_INLINE void apply_steps(const Chain& chain, Span steps, uint64_t seed,
   }
 }
 
+// For a chain with no fork, join or add.
+MCDROP_INLINE void apply_steps(const Chain& chain, Span steps, uint64_t seed,
+                               const Identity<Words>& who, int width, int word, Floats* values) {
+  apply_steps(chain, steps, seed, who, width, word, values, [](const Step&, int) {});
+}
+
+// A group's rows of the input or of an addend, from the unit `first`.
+MCDROP_INLINE Rows operand_rows(const Worker& worker, const void* operand, bool sampled,
+                                Dtype dtype, int width, int group, int first) {
+  Rows rows;
+  worker.each_row(group, sampled, [&](int lane, int64_t row) {
+    rows.start[lane] =
+        static_cast<const char*>(operand) + (row * width + first) * element_bytes(dtype);
+  });
+  return rows;
+}
+
+// A fork, a join or an add, on a group's `units` from `first`.
+__attribute__((noinline)) void apply_residual(const Worker& worker, const Target& target,
+                                              const Step& step, int group, int first, int units) {
+  const Chain& chain = worker.job.chain;
+  Floats added[kWordUnits], *values = target.buffer.at(group, first);
+  Floats* other = step.kind == StepKind::add ? added : worker.shared.remembered.at(group, first);
+  if (step.kind == StepKind::fork) {
+    for (int unit = 0; unit < units; ++unit) other[unit] = values[unit];
+    return;
+  }
+  if (step.kind == StepKind::add) {
+    const auto [addend, sampled] = chain.addends[step.addend];
+    const Rows rows =
+        operand_rows(worker, addend, sampled, chain.dtype, target.width, group, first);
+    transpose(chain.dtype, rows, units, added, 1);
+  }
+  for (int unit = 0; unit < units; ++unit) values[unit] += other[unit];
+}
+
 void apply_steps(const Worker& worker, const Target& target, int group, int word) {
   Floats* values = target.buffer.at(group, word * kWordUnits);
   apply_steps(worker.job.chain, target.steps, worker.seed, worker.own.identities[group],
-              target.width, word, values);
+              target.width, word, values, [&](const Step& step, int units) {
+                apply_residual(worker, target, step, group, word * kWordUnits, units);
+              });
   if (!target.mark_live) return;
   const int padded = round_up(least(kWordUnits, target.width - word * kWordUnits), kRun);
   Words live{};
@@ -100,22 +145,16 @@ void apply_steps(const Worker& worker, const Target& target, int group, int word
   *target.buffer.live_at(group, word) = live & unit_bits(target.width, word);
 }
 
-// Gives every instance its own copy of its point's input.
+// Gives every instance its own copy of its input.
 void expand_inputs(const Worker& worker, const Target& target) {
   const Job& job = worker.job;
-  const Tile& tile = worker.tile;
   const int bytes = element_bytes(job.input_dtype), words = ceil_div(target.width, kWordUnits);
   const int parts = least(words, ceil_div(worker.team.size, worker.groups()));
   worker.team.each_small(worker.groups() * parts, [&](int item) {
     const int group = item / parts;
     const Range own = share(words, parts, item % parts);
-    int point = group * kLanes / tile.samples, sample = group * kLanes % tile.samples;
-    Rows rows;
-    for (const char*& row : rows.start) {
-      row = static_cast<const char*>(job.input) +
-            ((tile.first_point + point) * target.width + own.first * kWordUnits) * bytes;
-      if (++sample == tile.samples && point + 1 < tile.points) sample = 0, ++point;
-    }
+    Rows rows = operand_rows(worker, job.input, job.chain.sampled_input, job.input_dtype,
+                             target.width, group, own.first * kWordUnits);
     for (int word = own.first; word < own.last; ++word) {
       const int first = word * kWordUnits, units = least(kWordUnits, target.width - first);
       transpose(job.input_dtype, rows, units, target.buffer.at(group, first), 1);

@@ -34,6 +34,7 @@ struct Activations {
 // What a team shares.
 struct TileMemory {
   Activations buffers[2];
+  Activations remembered;      // by the last fork
   char* scratch;               // for the product at work
   Floats* entropies;           // [group]: of each instance's softmax
   Summary<Floats>* summaries;  // [vector of outputs], while a tile in a relay awaits its turn
@@ -41,6 +42,7 @@ struct TileMemory {
   TileMemory(Arena& arena, const Job& job, const Plan& plan, int64_t scratch_bytes)
       : buffers{{arena, buffer_width(job, plan, 0), plan.groups},
                 {arena, buffer_width(job, plan, 1), plan.groups}},
+        remembered(arena, round_up(job.chain.fork_width, kBlockUnits), plan.groups),
         scratch(arena.take<char>(scratch_bytes)),
         entropies(arena.take<Floats>(plan.groups)),
         summaries(arena.take<Summary<Floats>>(plan.relay * ceil_div(job.chain.outputs(), kLanes))) {
@@ -74,6 +76,17 @@ struct Worker {
   MCDROP_INLINE int groups() const { return ceil_div(tile.instances(), kLanes); }
   MCDROP_INLINE Range instances(Range groups) const {
     return {groups.first * kLanes, least(groups.last * kLanes, tile.instances())};
+  }
+
+  // Calls body(lane, row) with each lane's row of an operand, as Job::row_of numbers them. Spare
+  // lanes get rows of the last point.
+  template <class Body>
+  MCDROP_INLINE void each_row(int group, bool sampled, Body body) const {
+    int point = group * kLanes / tile.samples, sample = group * kLanes % tile.samples;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      body(lane, job.row_of(sampled, tile.first_point + point, tile.first_sample + sample));
+      if (++sample == tile.samples) sample = 0, point += point + 1 < tile.points;
+    }
   }
 
   // Calls body(point, samples) for each point that has instances in the range.

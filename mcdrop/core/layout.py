@@ -53,10 +53,12 @@ class Layout(NamedTuple):
         sizes[self.unit_axis] = units
         return sizes
 
-    def split(self, x: Tensor) -> Tensor:
-        """`[rows, positions, units]`."""
-        sizes, order = self._axes(x.shape)
-        return x.reshape(sizes).permute(order).reshape(self.sizes(x.shape))
+    def split(self, x: Tensor, leading: int = 0) -> Tensor:
+        """`[rows, positions, units]`, after so many leading axes."""
+        first, shape = x.shape[:leading], x.shape[leading:]
+        sizes, order = self._axes(shape)
+        x = x.reshape(*first, *sizes).permute(*range(leading), *[leading + axis for axis in order])
+        return x.reshape(*first, *self.sizes(shape))
 
     def join(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """Undoes `split` of that shape, for any leading axes and any number of units."""

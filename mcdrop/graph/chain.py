@@ -1,9 +1,10 @@
 """What the kernels compute: a chain of steps, its shapes, and how to take it in PyTorch.
 
 A chain's operands are its input and then its steps' tensors, in order, with None for one that a
-step lacks.
+step lacks. The input and the tensor of an add may be *sampled*: have a leading axis of samples.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -36,9 +37,17 @@ ACTIVATIONS = {
 }
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _NORM = ("weight", "bias", "running_mean", "running_var")
-TENSORS = {"linear": ("weight", "bias"), "batch_norm": _NORM, "layer_norm": _NORM}
+TENSORS = {
+    "linear": ("weight", "bias"),
+    "batch_norm": _NORM,
+    "layer_norm": _NORM,
+    "add": ("values",),
+}
 LAYERS = ("linear", "layer_norm", "maxout")
 """The steps that mix units. Any other takes each unit by itself."""
+RESIDUALS = ("fork", "join", "add")
+"""A fork remembers the values, in the place of an earlier fork's, and a join adds them back. An add
+adds its tensor, which has the shape and dtype of the values."""
 
 Tensors = Sequence[Tensor | None]
 Description = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
@@ -47,7 +56,7 @@ describe = operator.attrgetter("shape", "dtype", "device", "layout")
 
 class Step(NamedTuple):
     name: str
-    """One of linear, dropout, batch_norm, layer_norm, maxout and the activations."""
+    """One of linear, dropout, batch_norm, layer_norm, maxout, the residuals and the activations."""
     value: float = 0.0
     """A dropout's rate (a multiple of 2⁻¹⁶), a norm's epsilon, a maxout's pieces, or a slope."""
     site: int = 0
@@ -58,31 +67,73 @@ class Chain(NamedTuple):
     steps: tuple[Step, ...]
     layout: Layout
     """Of its input. A convolution's units are not on the last axis."""
+    sampled: tuple[int, ...] = ()
+    """The places among the operands of those that are sampled."""
 
     @property
     def has_dropout(self) -> bool:
         return any(step.name == "dropout" for step in self.steps)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether its output differs from sample to sample."""
+        return bool(self.sampled) or self.has_dropout
+
+    def sample_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        """Of one sample of an input of that shape."""
+        return shape[1:] if 0 in self.sampled else shape
+
+    def places(self) -> list[int]:
+        """For each step, and for the end, the place of the next tensor among the operands."""
+        counts = (len(TENSORS.get(step.name, ())) for step in self.steps)
+        return list(itertools.accumulate(counts, initial=1))
+
+    def prefix_length(self) -> int:
+        """How many steps are taken once for all samples. A fork is left with its join."""
+        if 0 in self.sampled:
+            return 0
+        for index, ((name, _, _), place) in enumerate(zip(self.steps, self.places())):
+            if name in ("dropout", "fork") or (name == "add" and place in self.sampled):
+                return index
+        return len(self.steps)
 
     def owners(self) -> list[str]:
         """For each tensor, the name of its step."""
         return [step.name for step in self.steps for _ in TENSORS.get(step.name, ())]
 
     def split(self) -> tuple["Chain", "Chain", int]:
-        """The steps before the first dropout, the rest, and how many tensors the first have."""
-        cut = [*(step.name for step in self.steps), "dropout"].index("dropout")
-        once = self._replace(steps=self.steps[:cut])
-        return once, self._replace(steps=self.steps[cut:]), len(once.owners())
+        """The prefix, the rest, and how many tensors the prefix has."""
+        cut = self.prefix_length()
+        count = self.places()[cut] - 1
+        rest = Chain(self.steps[cut:], self.layout, tuple(place - count for place in self.sampled))
+        return Chain(self.steps[:cut], self.layout), rest, count
+
+    def by_points(self, operand: Tensor, place: int, rank: int) -> Tensor:
+        """The input or an add's tensor, as `[..., rows, positions, units]`.
+
+        `rank` is that of one sample of the input. After it, the units are on one axis.
+        """
+        leading = int(place in self.sampled)
+        is_merged = operand.dim() - leading < rank
+        layout = self.layout._replace(unit_span=1) if is_merged else self.layout
+        return layout.split(operand, leading)
 
     def run(
         self, x: Tensor, tensors: Tensors, drop: Callable[[Tensor, Step], Tensor] | None = None
     ) -> Tensor:
         """In PyTorch. `drop` gets `[..., rows, positions, units]`, and may add a sample axis."""
-        shape, rest = x.shape, iter(tensors)
-        x = self.layout.split(x)
-        for step in self.steps:
+        shape, rest = self.sample_shape(x.shape), iter(tensors)
+        x = remembered = self.by_points(x, 0, len(shape))
+        for step, place in zip(self.steps, self.places()):
             own: list[Any] = [next(rest) for _ in TENSORS.get(step.name, ())]
             if step.name == "linear":
                 x = functional.linear(x, own[0].flatten(1), own[1])
+            elif step.name == "fork":
+                remembered = x
+            elif step.name == "join":
+                x = x + remembered
+            elif step.name == "add":
+                x = x + self.by_points(own[0], place, len(shape))
             elif own:
                 x = _normalise(x, step.value, own)
             elif step.name == "maxout":
@@ -95,13 +146,22 @@ class Chain(NamedTuple):
 
     def widths(self, x: Description, tensors: Sequence[Description | None]) -> list[int]:
         """The number of units before each step, and after the last, once the operands fit."""
+        _check_sampled(self, [x, *tensors])
+        x = (torch.Size(self.sample_shape(x[0])), *x[1:])
         _check_input(self, x, tensors)
-        widths, layers, rest = [self.layout.sizes(x[0])[2]], 0, iter(tensors)
-        for name, value, _ in self.steps:
+        widths, layers, rest, remembered = [self.layout.sizes(x[0])[2]], 0, iter(tensors), 0
+        for (name, value, _), place in zip(self.steps, self.places()):
             own, width = [next(rest) for _ in TENSORS.get(name, ())], widths[-1]
             if name == "linear":
                 width = _check_linear(layers, own, self.layout.unit_axis, width, x)
                 layers += 1
+            elif name == "fork":
+                remembered = width
+            elif name == "join" and remembered != width:
+                source = f"a fork of {remembered}" if remembered else "no fork"
+                raise ValueError(f"a join of {width} features follows {source}")
+            elif name == "add":
+                _check_add(self.layout, own[0], place in self.sampled, width, x)
             elif own:
                 _check_norm(name, own, width)
             elif name == "maxout":
@@ -125,6 +185,30 @@ def _normalise(x: Tensor, epsilon: float, tensors: Tensors) -> Tensor:
         wide = (wide - mean) * (variance + epsilon).rsqrt()
     wide = wide if weight is None else wide * weight
     return (wide if bias is None else wide + bias).to(x.dtype)
+
+
+def _check_sampled(chain: Chain, operands: Sequence[Description | None]) -> None:
+    allowed = [owner == "add" for owner in ("add", *chain.owners())]
+    counts = set()
+    for place in chain.sampled:
+        operand = operands[place] if 0 <= place < min(len(allowed), len(operands)) else None
+        if operand is None or not allowed[place] or not operand[0]:
+            raise ValueError(f"operand {place} of the chain cannot have an axis of samples")
+        counts.add(operand[0][0])
+    if len(counts) > 1:
+        raise ValueError(
+            f"the chain's operands have different numbers of samples: {sorted(counts)}"
+        )
+
+
+def _check_add(
+    layout: Layout, own: Description | None, sampled: bool, width: int, x: Description
+) -> None:
+    expected = layout.with_units(x[0], width)
+    shapes = [expected, list(x[0])] if width == layout.sizes(x[0])[2] else [expected]
+    if own is None or list(own[0][sampled:]) not in shapes or own[1] is not x[1]:
+        got = "no tensor" if own is None else f"{own[1]} of shape {tuple(own[0][sampled:])}"
+        raise ValueError(f"an add gets {got}, but the values are {x[1]} of shape {tuple(expected)}")
 
 
 def _check_input(chain: Chain, x: Description, tensors: Sequence[Description | None]) -> None:

@@ -16,7 +16,7 @@ from .stages import padded
 
 
 class Work(NamedTuple):
-    """The sizes of a chain that has a dropout first, or none."""
+    """The sizes of a chain that has no prefix."""
 
     points: int
     samples: int
@@ -59,15 +59,15 @@ class Work(NamedTuple):
 def work_of(
     chain: Chain, widths: Sequence[int], points: int, samples: int, itemsize: int
 ) -> tuple[Work, Work]:
-    """Of the steps before the first dropout, and of the rest. With no dropout, all are the rest."""
+    """Of the prefix, and of the rest. If nothing is sampled, all steps are the rest."""
 
     def part(first: int, last: int, samples: int) -> Work:
         linears = [i for i in range(first, last) if chain.steps[i].name == "linear"]
         layers = tuple((widths[i], widths[i + 1]) for i in linears)
         return Work(points, samples, widths[first], layers, widths[last], itemsize)
 
-    cut = len(chain.split()[0].steps) if chain.has_dropout else 0
-    return part(0, cut, 1), part(cut, len(chain.steps), samples if chain.has_dropout else 1)
+    cut = chain.prefix_length() if chain.is_sampled else 0
+    return part(0, cut, 1), part(cut, len(chain.steps), samples if chain.is_sampled else 1)
 
 
 # GPUs
@@ -234,3 +234,35 @@ def route_on_cpu(prefix: Work, work: Work, library_rate: int) -> str:
 
     fused = products(prefix, FUSED_PREFIX_RATE, 1) + products(work, FUSED_SAMPLED_RATE, 1)
     return "library" if library(prefix, 1) + library(work, work.tiles(True)) < fused else "fused"
+
+
+# Cycles on AVX2. The fused kernel transposes its ends, and its products trail torch's a little.
+END_CYCLES_PER_VALUE, FUSED_LAG_PER_MULTIPLY_ADD = 1.2, 0.004
+# Torch makes a call and a pass over memory for each step, and so does a chain for itself.
+PASS_CYCLES_PER_VALUE, OPERATION_CYCLES = 1.0, 30_000
+# The share of a product that the kernel skips after a ReLU, net of the cost of skipping.
+RELU_SAVING_PER_MULTIPLY_ADD = 0.02
+
+
+def prefers_kernel(
+    chain: Chain, widths: Sequence[int], instances: int, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether a run of steps inside a graph is faster as a chain than as torch's own operations.
+
+    `widths` are those of `Chain.widths`, and `instances` those of one call of the chain.
+    """
+    names = [step.name for step in chain.steps]
+    passes = [width for name, width in zip(names, widths) if name not in ("linear", "fork")]
+    if device.type != "cpu":  # there a chain may leave its products to torch, and merges the passes
+        return len(passes) > 1
+    if dtype is not torch.float32 and not (dtype is torch.bfloat16 and bfloat16_rate()):
+        return True  # torch's products have no instructions for it
+    saved = PASS_CYCLES_PER_VALUE * sum(passes) - END_CYCLES_PER_VALUE * (widths[0] + widths[-1])
+    has_zeros = False
+    for name, inputs, outputs in zip(names, widths, widths[1:]):
+        if name == "linear":
+            gain = RELU_SAVING_PER_MULTIPLY_ADD if has_zeros else -FUSED_LAG_PER_MULTIPLY_ADD
+            saved += gain * inputs * outputs
+        has_zeros = name == "relu" or (has_zeros and name in ("dropout", "fork"))
+    calls = len(passes) + names.count("linear")
+    return instances * saved + (calls - 1) * OPERATION_CYCLES > 0

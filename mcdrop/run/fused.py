@@ -55,12 +55,12 @@ class FusedJob(Job):
 
 
 class FusedAfterPrefix(FusedJob):
-    """Leaves the layers before the first dropout to torch's products, as suits a GPU."""
+    """Leaves the prefix to torch's products, as suits a GPU."""
 
     def _prepare(self, chain: Chain, x: Description, tensors: Sequence[Description | None]) -> None:
         once, _, self._prefix_tensors = chain.split()
         cut, steps = len(once.steps), self.sizes["steps"]
-        self._prefix = Stages(self.sizes | {"steps": steps[:cut], "samples": 1}, self._widths)
+        self._prefix = Stages(self.sizes | {"steps": steps[:cut], "samples": 1}, self._widths, cut)
         self._native = self._native_job(inputs=self._widths[cut], steps=steps[cut:])
 
     def _after_prefix(self, operands: list[Any], masks: Masks, instruction_set: int) -> list[Any]:

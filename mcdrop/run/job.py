@@ -34,8 +34,14 @@ class Job(abc.ABC):
     ) -> None:
         """A softmax is over the units. `allow_tf32` is torch's setting for its own products."""
         self.allow_tf32 = allow_tf32
-        shape, dtype, _, _ = x
+        shape, dtype = chain.sample_shape(x[0]), x[1]
         self._widths, self._layout = chain.widths(x, tensors), chain.layout
+        self._chain, self._input_shape = chain, shape
+        for sampled in ((x, *tensors)[place] for place in chain.sampled):
+            if sampled and sampled[0][0] != request.samples:
+                raise ValueError(
+                    f"{request.samples} samples are wanted, but an operand has {sampled[0][0]}"
+                )
         self._rows, positions, _ = chain.layout.sizes(shape)
         self.shape = chain.layout.with_units(shape, self._widths[-1])
         """That of one sample."""
@@ -46,21 +52,27 @@ class Job(abc.ABC):
         written = self.shape if self._is_in_order else [self._rows, positions, self._widths[-1]]
         self._result_shapes = request.result_shapes(written, Meaning(output))
         self._has_class_axis = output == "softmax"
-        self._norms = [i for i, owner in enumerate(chain.owners(), 1) if owner != "linear"]
+        owners = list(enumerate(chain.owners(), 1))
+        self._norms = [place for place, owner in owners if owner.endswith("norm")]
+        adds = [place for place, owner in owners if owner == "add"]
+        self._reordered = [] if self._is_in_order else [0, *adds]
         self.sizes: dict[str, Any] = {
             "dtype": DTYPES[dtype],
             "inputs": self._widths[0],
             "steps": [
-                (name, width if name == "linear" else value, site)
-                for (name, value, site), width in zip(chain.steps, self._widths[1:])
+                (name, {"linear": width, "add": int(place in chain.sampled)}.get(name, value), site)
+                for (name, value, site), width, place in zip(
+                    chain.steps, self._widths[1:], chain.places()
+                )
             ],
             "rows": self._rows,
             "positions": positions,
             "output": output,
-            # Without a dropout they would all be the same.
-            "samples": request.samples if chain.has_dropout or request.draws else 1,
+            # Or they would all be the same.
+            "samples": request.samples if chain.is_sampled or request.draws else 1,
             "shared_masks": shared_masks or not chain.layout.has_examples,
             "z": request.z,
+            "sampled_input": 0 in chain.sampled,
         }
         """The arguments of the native module's Job."""
         if not self._is_empty:
@@ -86,11 +98,14 @@ class Job(abc.ABC):
 
     def operands(self, x: Tensor, tensors: Tensors) -> list[Tensor | None]:
         """The input and the tensors, with their values in memory as the kernels read them."""
+        operands: list[Any] = [x, *tensors]
+        for place in self._reordered:
+            operands[place] = self._chain.by_points(operands[place], place, len(self._input_shape))
         operands = [
             t
             if t is None or (t.is_contiguous() and not t.is_neg())
             else t.resolve_neg().contiguous()
-            for t in (x if self._is_in_order else self._layout.split(x), *tensors)
+            for t in operands
         ]
         for index in self._norms:
             norm = operands[index]
@@ -118,11 +133,23 @@ class Job(abc.ABC):
         instruction_set: int = 0,
     ) -> list[Tensor]:
         """The fields of a prediction, or the draws alone."""
+        results = self._by_points(x, tensors, masks, first_sample, instruction_set)
+        return results if self._is_in_order else self._in_input_order(results, self._input_shape)
+
+    def draws(self, x: Tensor, tensors: Tensors, masks: Masks, first_sample: int) -> Tensor:
+        """Of a job that gives draws: in the input's dtype, with the units last in memory."""
+        draws = self._by_points(x, tensors, masks, first_sample, 0)[0]
+        draws = draws if x.dtype is torch.float32 else draws.to(x.dtype)
+        return draws if self._is_in_order else self._layout.join(draws, self._input_shape)
+
+    def _by_points(
+        self, x: Tensor, tensors: Tensors, masks: Masks, first_sample: int, instruction_set: int
+    ) -> list[Tensor]:
         check_rows(masks.row_offset, self._rows)
         results = self.allocate(x)
         if not self._is_empty:
             self.fill(results, self.operands(x, tensors), masks, first_sample, instruction_set)
-        return results if self._is_in_order else self._in_input_order(results, x.shape)
+        return results
 
     def _in_input_order(self, results: list[Tensor], shape: Sequence[int]) -> list[Tensor]:
         join, fields = self._layout.join, 4 if self._has_class_axis else 6

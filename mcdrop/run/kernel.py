@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.masks import Masks
 from ..core.moments import Request
 from ..core.native import DTYPES, _native
-from ..graph.chain import LAYERS, Chain, Description, Tensors, describe
+from ..graph.chain import LAYERS, RESIDUALS, Chain, Description, Tensors, describe
 from . import costs, first_use
 from .fused import FusedAfterPrefix, FusedJob
 from .job import Job as Job
@@ -32,11 +32,13 @@ def _length_obstacle(chain: Chain) -> str:
     layers = sum(map(names.count, LAYERS))
     norms = names.count("layer_norm") + names.count("batch_norm")
     steps = len(names) - layers + names.count("layer_norm")
+    if (adds := names.count("add")) > _native.MAX_ADDENDS:
+        return f"the kernel adds {_native.MAX_ADDENDS} tensors, and the head has {adds}"
     if max(layers, norms) <= _native.MAX_LAYERS and steps <= _native.MAX_STEPS:
         return ""
     return (
-        f"the kernel takes {_native.MAX_LAYERS} layers and {_native.MAX_STEPS} dropouts, norms "
-        f"and activations, and the head has {max(layers, norms)} and {steps}"
+        f"the kernel takes {_native.MAX_LAYERS} layers and {_native.MAX_STEPS} dropouts, norms, "
+        f"residuals and activations, and the head has {max(layers, norms)} and {steps}"
     )
 
 
@@ -56,7 +58,7 @@ def _cheaper_route(
 ) -> str:
     shape, dtype, device, _ = x
     widths = chain.widths(x, tensors)
-    rows, positions, units = chain.layout.sizes(shape)
+    rows, positions, units = chain.layout.sizes(chain.sample_shape(shape))
     if not rows * positions * units:
         return "fused"
     prefix, work = costs.work_of(chain, widths, rows * positions, samples, dtype.itemsize)
@@ -82,9 +84,13 @@ def _job(
             "choose"
         )
     kind: type[Job] = FusedJob
-    if (route or _cheaper_route(chain, request.samples, tf32, x, tensors)) == "library":
+    if x[2].type == "cuda" and (chain.sampled or any(s.name in RESIDUALS for s in chain.steps)):
+        if route == "fused":
+            raise ValueError("the fused CUDA kernel takes no residuals or sampled operands")
         kind = LibraryJob
-    elif x[2].type == "cuda" and chain.has_dropout and chain.steps[0].name != "dropout":
+    elif (route or _cheaper_route(chain, request.samples, tf32, x, tensors)) == "library":
+        kind = LibraryJob
+    elif x[2].type == "cuda" and chain.is_sampled and chain.prefix_length():
         kind = FusedAfterPrefix
     return kind(chain, output, request, shared_masks, x, *tensors, allow_tf32=tf32)
 
@@ -98,6 +104,6 @@ def job_for(chain: Chain, output: str, request: Request, shared: bool, operands:
 
 
 def chain_in_kernel(chain: Chain, operands: Sequence[Any], masks: Masks, samples: range) -> Tensor:
-    """Those samples of the chain's output."""
+    """Those samples of the chain's output, with the units last in memory."""
     job = job_for(chain, "identity", Request(len(samples), 0, True), masks.shared, operands)
-    return job.run(operands[0], operands[1:], masks, samples.start)[0]
+    return job.draws(operands[0], operands[1:], masks, samples.start)

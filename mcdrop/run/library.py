@@ -45,8 +45,8 @@ def tiling_of(points: int, samples: int, widest: int, is_cpu: bool) -> Tiling:
 
 class LibraryJob(Job):
     def _prepare(self, chain: Chain, x: Description, tensors: Sequence[Description | None]) -> None:
-        self._stages = Stages(self.sizes, self._widths)
-        widest = max(self._widths[len(chain.split()[0].steps) :])
+        self._stages = Stages(self.sizes, self._widths, chain.prefix_length())
+        widest = max(self._widths[chain.prefix_length() :])
         self._points, self._samples = self._rows * self.sizes["positions"], self.sizes["samples"]
         self._tiling = tiling_of(self._points, self._samples, widest, x[2].type == "cpu")
 

@@ -1,6 +1,6 @@
 """A chain as torch's layers and the stages between them, which csrc/stage.h describes.
 
-Values are matrices with a column for each unit. Until the first dropout they have a row for each
+Values are matrices with a column for each unit. In the prefix they have a row for each
 point, and after it one for each instance of a tile, point by point.
 """
 
@@ -14,10 +14,10 @@ from torch.nn import functional
 from ..core.masks import WORD_UNITS, Masks
 from ..core.moments import cut
 from ..core.native import _native, stream_of
-from ..graph.chain import LAYERS, TENSORS, maxout
+from ..graph.chain import LAYERS, RESIDUALS, TENSORS, maxout
 from .job import addresses_of
 
-# The layers before the first dropout take this many values at a time, which a stage can index.
+# The layers of the prefix take this many values at a time, which a stage can index.
 SHARED_VALUES = 1 << 28
 
 
@@ -36,6 +36,8 @@ class Call(NamedTuple):
 class Tile(NamedTuple):
     points: range
     samples: range
+    remembered: list[Tensor]
+    """The values at the last fork, if there has been one."""
 
 
 class Layer(NamedTuple):
@@ -54,6 +56,45 @@ class Layer(NamedTuple):
             return maxout(values, int(self.value))
         # Autocast would give float32.
         return functional.layer_norm(values, values.shape[1:], eps=self.value).to(values.dtype)
+
+
+def _instances_of(operand: Tensor, sampled: bool, width: int, tile: Tile) -> Tensor:
+    """The tile's part of the input or an add's tensor, as `[points, samples or 1, width]`."""
+    points, samples, _ = tile
+    if not sampled:
+        return operand.view(-1, 1, width)[points.start : points.stop]
+    own = operand.view(len(operand), -1, width)[samples.start : samples.stop]
+    return own[:, points.start : points.stop].transpose(0, 1)
+
+
+class SampledInput:
+    """Gives each instance its row of the input."""
+
+    def run(self, values: Tensor, call: Call, tile: Tile) -> Tensor:
+        own = _instances_of(call.operands[0], True, values.shape[1], tile)
+        return own.contiguous().flatten(0, 1)
+
+
+class Residual(NamedTuple):
+    """A fork, a join or an add, in torch."""
+
+    name: str
+    sampled: float
+    addend: int
+    """An add's tensor, as its place among the operands."""
+
+    def run(self, values: Tensor, call: Call, tile: Tile) -> Tensor:
+        if self.name == "fork":
+            tile.remembered[:] = [values]
+            return values
+        if self.name == "join":
+            return values + tile.remembered[0]
+        width = values.shape[1]
+        addend = _instances_of(call.operands[self.addend], bool(self.sampled), width, tile)
+        sums = torch.empty_like(values)
+        shape = len(tile.points), -1, width
+        torch.add(values.view(shape), addend, out=sums.view(shape))
+        return sums
 
 
 def multiply(values: Tensor, weight: Tensor) -> Tensor:
@@ -81,11 +122,14 @@ class Stage(NamedTuple):
         return outputs
 
 
+Part = Layer | Stage | Residual | SampledInput
+
+
 def launch(
     kernel: str, stage: Stage, values: Tensor, results: list[Tensor], call: Call, tile: Tile
 ) -> None:
     """`kernel` is "steps" or "moments"."""
-    operands, masks, (points, samples) = call.operands, call.masks, tile
+    operands, masks, (points, samples, _) = call.operands, call.masks, tile
     bias = None if stage.bias is None else operands[stage.bias]
     bound = _native.Stage(
         stage.native,
@@ -110,55 +154,66 @@ def launch(
 
 
 class Stages:
-    def __init__(self, sizes: dict[str, Any], widths: Sequence[int]) -> None:
+    def __init__(self, sizes: dict[str, Any], widths: Sequence[int], prefix_length: int) -> None:
         """The arguments of the native module's Job, and the number of units before each step."""
         self._sizes = sizes
-        self._once: list[Layer | Stage] = []
-        self._sampled: list[Layer | Stage] = []
+        self._once: list[Part] = []
+        self._sampled: list[Part] = [SampledInput()] if sizes["sampled_input"] else []
         self._most_points = SHARED_VALUES // padded(max(widths))
         steps: list[tuple[str, float, int]] = []
         bias, affines, place = None, list[int](), 1
-        for (name, value, site), width in zip(sizes["steps"], widths):
-            if name in LAYERS:
-                if steps or bias is not None:
-                    stage = self._stage(width, steps, bias, affines)
-                    is_sampled = self._sampled or _has_dropout(steps)
-                    (self._sampled if is_sampled else self._once).append(stage)
-                (self._sampled or self._once).append(Layer(name, value, place))
+        for index, ((name, value, site), width) in enumerate(zip(sizes["steps"], widths)):
+            if name in LAYERS or name in RESIDUALS:
+                parts = self._once if index < prefix_length else self._sampled
+                # The first sampled stage gives each instance a row, so it is needed without steps.
+                if steps or bias is not None or (parts is self._sampled and not parts):
+                    parts.append(self._stage(width, steps, bias, affines, parts))
+                parts.append((Layer if name in LAYERS else Residual)(name, value, place))
                 steps, bias, affines = [], place + 1 if name == "linear" else None, []
             if name in ("batch_norm", "layer_norm"):
                 # Without running statistics, a batch norm is the affine alone.
                 steps.append(("batch_norm", value, site))
                 affines += range(place, place + len(TENSORS[name]))
-            elif name not in ("linear", "maxout"):
+            elif name not in LAYERS and name not in RESIDUALS:
                 steps.append((name, value, site))
             place += len(TENSORS.get(name, ()))
-        self._last = self._stage(widths[len(sizes["steps"])], steps, bias, affines)
+        width = widths[len(sizes["steps"])]
+        self._last = self._stage(width, steps, bias, affines, self._sampled or self._once)
 
     def _stage(
-        self, width: int, steps: list[tuple[str, float, int]], bias: int | None, affines: list[int]
+        self,
+        width: int,
+        steps: list[tuple[str, float, int]],
+        bias: int | None,
+        affines: list[int],
+        parts: list[Part],
     ) -> Stage:
-        """The one that follows all that there are so far."""
-        sizes: dict[str, Any] = self._sizes | {"inputs": width, "steps": steps}
+        """The one that follows those parts."""
+        sizes: dict[str, Any] = self._sizes | {
+            "inputs": width,
+            "steps": steps,
+            "sampled_input": False,
+        }
         native = _native.Job(**sizes)
-        # The caller's input is never written, and nor is what several samples read.
-        in_place = bool(self._sampled or (self._once and not _has_dropout(steps)))
+        # The caller's input is never written, and nor is what several samples or a join will read.
+        last = parts[-1] if parts else None
+        in_place = isinstance(last, Layer | Residual) and last.name != "fork"
         return Stage(sizes, native, bias, affines, not self._sampled, in_place)
 
     def _shared(self, call: Call) -> Iterator[tuple[range, Tensor]]:
-        """Some points at a time, with their values before the first stage that has a dropout."""
+        """Some points at a time, with their values after the prefix."""
         x = call.operands[0].view(-1, self._sizes["inputs"])
-        for points in cut(range(x.shape[0]), self._most_points):
+        for points in cut(range(self._sizes["rows"] * self._sizes["positions"]), self._most_points):
             values = _rows(x, points.start, len(points))
             for part in self._once:
-                values = part.run(values, call, Tile(points, range(1)))
+                values = part.run(values, call, Tile(points, range(1), []))
             yield points, values
 
     @torch.no_grad()
     def outputs(self, call: Call) -> Tensor:
         """Of a chain with no dropout, in its own dtype."""
         parts = [
-            self._last.run(values, call, Tile(points, range(1)))
+            self._last.run(values, call, Tile(points, range(1), []))
             for points, values in self._shared(call)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -170,14 +225,10 @@ class Stages:
             for points in cut(all_points, most_points):
                 inputs = _rows(shared, points.start - all_points.start, len(points))
                 for samples in cut(range(self._sizes["samples"]), most_samples):
-                    values, tile = inputs, Tile(points, samples)
+                    values, tile = inputs, Tile(points, samples, [])
                     for part in self._sampled:
                         values = part.run(values, call, tile)
                     launch("moments", self._last, values, results, call, tile)
-
-
-def _has_dropout(steps: list[tuple[str, float, int]]) -> bool:
-    return any(name == "dropout" for name, _, _ in steps)
 
 
 def _rows(values: Tensor, first: int, count: int) -> Tensor:

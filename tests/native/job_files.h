@@ -25,10 +25,10 @@ class JobFiles {
     std::string dtype, output;
     int step_count, tensor_count, result_count;
     int64_t inputs, rows, positions, samples, row_offset, misalignment;
-    bool shared_masks;
+    bool shared_masks, sampled_input;
     double z;
     text >> dtype >> inputs >> rows >> positions >> output >> samples >> shared_masks >> z >>
-        row_offset >> misalignment >> tensor_count >> result_count >> step_count;
+        sampled_input >> row_offset >> misalignment >> tensor_count >> result_count >> step_count;
     std::deque<std::string> names(step_count);
     std::vector<mcdrop::StepRequest> steps;
     for (std::string& name : names) {
@@ -45,9 +45,9 @@ class JobFiles {
       results_.push_back(read("result" + std::to_string(i), 0));
       addresses.push_back(results_.back());
     }
-    job = mcdrop::bind(
-        mcdrop::make_job(dtype, inputs, steps, rows, positions, output, samples, shared_masks, z),
-        addresses, row_offset, 0);
+    job = mcdrop::bind(mcdrop::make_job(dtype, inputs, steps, rows, positions, output, samples,
+                                        shared_masks, z, false, sampled_input),
+                       addresses, row_offset, 0);
   }
 
   // Full of NaN.
