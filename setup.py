@@ -111,6 +111,8 @@ class NinjaBuild(build_ext):
         for name, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
             command = [*host, *flags, f"-DMCDROP_KERNEL={name}_kernel"]
             objects[f"{name}.o"] = ("cpu/kernel.cpp", command)
+            command = [*host, *flags, f"-DMCDROP_PASSES={name}_passes"]
+            objects[f"{name}_passes.o"] = ("cpu/passes.cpp", command)
         # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
         link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]
         if nvcc:  # where the compiler from PyPI keeps that runtime

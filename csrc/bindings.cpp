@@ -81,7 +81,7 @@ std::string describe_cpu(const Job& job, int threads) {
 }
 
 void draw_masks_on_cpu(const MaskJob& job, int threads) {
-  kInstructionSets[0].kernel->draw_masks(job, checked_threads(threads));
+  kInstructionSets[0].passes->draw_masks(job, checked_threads(threads));
 }
 
 }  // namespace
@@ -110,8 +110,8 @@ PYBIND11_MODULE(_native, module) {
   job.def("describe_cpu", &describe_cpu, "threads"_a);
 
   py::class_<MaskJob> masks(module, "MaskJob");
-  masks.def(py::init(&make_mask_job), "site"_a, "rate"_a, "first_sample"_a, "samples"_a,
-            "first_row"_a, "rows"_a, "row_words"_a, "seed"_a, "words"_a);
+  masks.def(py::init(&make_mask_job), "rate"_a, "starts"_a, "site_stride"_a, "shape"_a,
+            "unpacked"_a, "seed"_a, "masks"_a);
   masks.def("run_cpu", &draw_masks_on_cpu, "threads"_a, without_gil);
 
   py::class_<Stage> stage(module, "Stage");

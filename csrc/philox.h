@@ -7,7 +7,7 @@
 //   key      the seed
 //   counter  (position * words + unit / 32, sample, row, 4 * site + quarter)
 //
-// `quarter` selects four of the sixteen bits. mcdrop/masks.py is the same rule in PyTorch.
+// `quarter` selects four of the sixteen bits. mcdrop/core/masks.py is the same rule in PyTorch.
 #pragma once
 
 #include <cstdint>
@@ -54,17 +54,16 @@ struct Identity {
   Word sample, row, position;
 };
 
-// The mask of units 32 * word and up, in a layer of `width` units. Only the bits of `wanted` are
-// drawn; the others come back clear.
+// The mask word at a counter, where `index` is its first part. Only the bits of `wanted` are drawn;
+// the others come back clear.
 template <class Math, class Word = typename Math::Word>
-MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
-                             int word, Word wanted) {
-  const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
+MCDROP_DEVICE Word keep_bits_at(uint64_t seed, uint32_t threshold, Word index, Word sample,
+                                Word row, Word site, Word wanted) {
   Word above{}, tied = wanted;
   // The threshold's bits that are still to compare. Once they are all zero, a tie is a keep.
-  uint32_t rest = site.threshold << 16;
+  uint32_t rest = threshold << 16;
   for (uint32_t quarter = 0; rest != 0 && Math::any(tied); ++quarter) {
-    Word planes[4] = {index, who.sample, who.row, Word{} + (4 * site.index + quarter)};
+    Word planes[4] = {index, sample, row, 4 * site + quarter};
     philox<Math>(planes, seed);
     MCDROP_UNROLL
     for (int plane = 0; plane < 4; ++plane, rest <<= 1) {
@@ -79,27 +78,44 @@ MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who
   return above | tied;
 }
 
-// A request for masks alone: `words` is [sample][row][position * words + unit / 32].
-struct MaskJob {
-  Site site;
-  uint32_t first_sample, first_row;
-  int64_t samples, rows, row_words;
-  const uint64_t* seed;
-  uint32_t* words;
-
-  // `line` counts the rows of all samples.
-  template <class Math, class Word = typename Math::Word>
-  MCDROP_DEVICE Word draw(int64_t line, Word index) const {
-    const Identity<Word> who{Word{} + uint32_t(first_sample + line / rows),
-                             Word{} + uint32_t(first_row + line % rows), index};
-    return keep_bits<Math>(*seed, site, who, kWordUnits, 0, ~Word{});
-  }
-};
+// The mask of units 32 * word and up, in a layer of `width` units.
+template <class Math, class Word = typename Math::Word>
+MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
+                             int word, Word wanted) {
+  const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
+  return keep_bits_at<Math>(seed, site.threshold, index, who.sample, who.row, Word{} + site.index,
+                            wanted);
+}
 
 // The bits of a word that stand for units of the layer.
 MCDROP_INLINE uint32_t unit_bits(int width, int word) {
   const int units = width - word * kWordUnits;
   return units >= kWordUnits ? ~0u : (1u << units) - 1;
 }
+
+// A request for masks alone, as [sample][site][row][position][word or unit].
+struct MaskJob {
+  Site site;             // the first
+  uint32_t site_stride;  // wraps around, for sites that count down
+  uint32_t first_sample, first_row;
+  int64_t samples, sites, rows, positions, width;
+  bool unpacked;  // whether `masks` has a byte for each unit, and not a word for 32
+  const uint64_t* seed;
+  void* masks;
+
+  MCDROP_INLINE int64_t words() const { return ceil_div<int64_t>(width, kWordUnits); }
+  MCDROP_INLINE int64_t count() const { return samples * sites * rows * positions * words(); }
+  MCDROP_INLINE int last_units() const { return int(width - (words() - 1) * kWordUnits); }
+
+  // The five indices are those of `masks`.
+  template <class Math, class Word = typename Math::Word>
+  MCDROP_DEVICE Word draw(Word sample, Word own_site, Word row, Word position, Word word) const {
+    const Word all = ~Word{}, last = Word{} + unit_bits(last_units(), 0);
+    return keep_bits_at<Math>(*seed, site.threshold, position * uint32_t(words()) + word,
+                              sample + first_sample, row + first_row,
+                              own_site * site_stride + site.index,
+                              word == uint32_t(words() - 1) ? last : all);
+  }
+};
 
 }  // namespace mcdrop

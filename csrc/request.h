@@ -1,6 +1,7 @@
 // Turns a caller's description of a job into a Job, refusing what the kernels cannot index.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <stdexcept>
@@ -182,22 +183,36 @@ inline Job bind(Job job, const std::vector<Address>& addresses, int64_t row_offs
   return job;
 }
 
-inline MaskJob make_mask_job(int64_t site, double rate, int64_t first_sample, int64_t samples,
-                             int64_t first_row, int64_t rows, int64_t row_words, Address seed,
-                             Address words) {
+// `starts` has the first sample, site and row, and `shape` the numbers of those, of positions in a
+// row, and of units.
+inline MaskJob make_mask_job(double rate, std::array<int64_t, 3> starts, int64_t site_stride,
+                             std::array<int64_t, 5> shape, bool unpacked, Address seed,
+                             Address masks) {
+  const auto [first_sample, first_site, first_row] = starts;
+  const auto [samples, sites, rows, positions, width] = shape;
   require_within("samples", samples, 1, kMaxSamples);
   require_within("the first sample", first_sample, 0, kMaxSamples);
+  require_within("the number of sites", sites, 1, kCounterValues / 4);
+  require_within("the sites' stride", site_stride, -kCounterValues / 4, kCounterValues / 4);
   require_within("the number of rows", rows, 1, kCounterValues);
   require_within("row_offset", first_row, 0, kCounterValues - rows);
-  require_within("a row's units over 32", row_words, 1, kCounterValues);
-  return {make_site(site, rate),
+  require_within("the number of units", width, 1, kCounterValues * kWordUnits);
+  require_within("the number of positions in a row", positions, 1,
+                 kCounterValues / ceil_div<int64_t>(width, kWordUnits));
+  const Site site = make_site(first_site, rate);
+  make_site(first_site + (sites - 1) * site_stride, rate);  // checks the last
+  return {site,
+          uint32_t(site_stride),
           uint32_t(first_sample),
           uint32_t(first_row),
           samples,
+          sites,
           rows,
-          row_words,
+          positions,
+          width,
+          unpacked,
           reinterpret_cast<const uint64_t*>(seed),
-          reinterpret_cast<uint32_t*>(words)};
+          reinterpret_cast<void*>(masks)};
 }
 
 }  // namespace mcdrop

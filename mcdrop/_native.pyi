@@ -68,15 +68,13 @@ class Stage:
 class MaskJob:
     def __init__(
         self,
-        site: int,
         rate: float,
-        first_sample: int,
-        samples: int,
-        first_row: int,
-        rows: int,
-        row_words: int,
+        starts: Sequence[int],
+        site_stride: int,
+        shape: Sequence[int],
+        unpacked: bool,
         seed: int,
-        words: int,
+        masks: int,
     ) -> None: ...
     def run_cpu(self, threads: int) -> None: ...
     def run_cuda(self, device: int, stream: int) -> None: ...

@@ -40,3 +40,11 @@ def need():
         return found
 
     return need
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's number of threads until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "kernel.h"
+#include "passes.h"
 
 namespace mcdrop::cpu {
 
 struct InstructionSet {
   std::string_view name;
   const Kernel* kernel;
+  const Passes* passes;
 };
 
 // Those that this machine can run, fastest first.
@@ -22,14 +24,14 @@ inline std::vector<InstructionSet> instruction_sets() {
                     __builtin_cpu_supports("bmi") && __builtin_cpu_supports("popcnt");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", &avx512_kernel});
+    sets.push_back({"avx512", &avx512_kernel, &avx512_passes});
   }
-  if (avx2) sets.push_back({"avx2", &avx2_kernel});
+  if (avx2) sets.push_back({"avx2", &avx2_kernel, &avx2_passes});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &neon_kernel});
+  sets.push_back({"neon", &neon_kernel, &neon_passes});
 #else
-  sets.push_back({"baseline", &baseline_kernel});
+  sets.push_back({"baseline", &baseline_kernel, &baseline_passes});
 #endif
   return sets;
 }

@@ -198,21 +198,9 @@ int list_products(const Job& job, int threads, const char** names) {
   return count;
 }
 
-void draw_masks(const MaskJob& job, int threads) {
-  const int64_t vectors = ceil_div<int64_t>(job.row_words, kLanes);
-  const int64_t count = job.samples * job.rows * vectors;
-#pragma omp parallel for num_threads(threads) if (count > 200)
-  for (int64_t item = 0; item < count; ++item) {
-    const int64_t line = item / vectors, first = item % vectors * kLanes;
-    const Words words = job.draw<Math>(line, lane_numbers(EachLane{}) + uint32_t(first));
-    __builtin_memcpy(job.words + line * job.row_words + first, &words,
-                     least<int64_t>(kLanes, job.row_words - first) * sizeof(uint32_t));
-  }
-}
-
 }  // namespace
 
-const Kernel MCDROP_KERNEL{run_job,       draw_masks, list_products, product_name,
-                           kProductCount, run_steps,  run_moments};
+const Kernel MCDROP_KERNEL{run_job,       list_products, product_name,
+                           kProductCount, run_steps,     run_moments};
 
 }  // namespace mcdrop::cpu

@@ -20,7 +20,6 @@ enum class Outcome { done, interrupted, out_of_memory };
 
 struct Kernel {
   Outcome (*run)(const Job& job, const Options& options);
-  void (*draw_masks)(const MaskJob& job, int threads);
   // Writes the name of each weight layer's product, and returns how many there are.
   int (*list_products)(const Job& job, int threads, const char** names);
   const char* (*product_name)(int index);

@@ -126,7 +126,7 @@ void Launch::run(uintptr_t workspace, uintptr_t stream) const {
 
 void draw_masks(const MaskJob& job, int device, uintptr_t stream) {
   const DeviceGuard guard(device);
-  const int64_t blocks = ceil_div<int64_t>(job.samples * job.rows * job.row_words, kThreads);
+  const int64_t blocks = ceil_div<int64_t>(job.count(), kThreads);
   void* arguments[] = {const_cast<MaskJob*>(&job)};
   check(queue(reinterpret_cast<const void*>(mask_kernel), arguments,
               int(least<int64_t>(blocks, 1 << 16)), 0, false, stream),

@@ -206,10 +206,21 @@ MCDROP_DEVICE void apply_steps_to_tile(const Context& context, Span steps, int w
 }
 
 MCDROP_DEVICE void write_masks(const MaskJob& job) {
-  const int64_t count = job.samples * job.rows * job.row_words;
+  const int64_t count = job.count(), words = job.words();
   for (int64_t item = int64_t(block_index()) * kThreads + thread_index(); item < count;
        item += int64_t(block_count()) * kThreads) {
-    store(job.words + item, job.draw<Math>(item / job.row_words, uint32_t(item % job.row_words)));
+    const int64_t point = item / words, row = point / job.positions, site = row / job.rows;
+    const int64_t word = item % words;
+    const uint32_t keep =
+        job.draw<Math>(uint32_t(site / job.sites), uint32_t(site % job.sites),
+                       uint32_t(row % job.rows), uint32_t(point % job.positions), uint32_t(word));
+    if (!job.unpacked) {
+      store(static_cast<uint32_t*>(job.masks) + item, keep);
+      continue;
+    }
+    uint8_t* to = static_cast<uint8_t*>(job.masks) + point * job.width + word * kWordUnits;
+    const int units = word == words - 1 ? job.last_units() : kWordUnits;
+    for (int unit = 0; unit < units; ++unit) store(to + unit, uint8_t(keep >> unit & 1));
   }
 }
 

@@ -1,12 +1,14 @@
 """A call's random draws: the mask rule of csrc/philox.h, and noise that follows the same seed."""
 
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from . import private
 from .layout import Layout
 from .native import _native, device_obstacle, stream_of
 
@@ -64,43 +66,70 @@ def words_by_rule(
     return (kept - (kept >> 31 << 32)).int()
 
 
-def _words(seed: Tensor, site: int, rate: float, starts: list[int], shape: list[int]) -> Tensor:
-    if device_obstacle(seed.device) or 0 in shape:
-        return words_by_rule(seed, site, rate, starts, shape)
-    words = seed.new_empty(shape, dtype=torch.int32)
-    job = _native.MaskJob(
-        site=site,
-        rate=rate,
-        first_sample=starts[0],
-        samples=shape[0],
-        first_row=starts[1],
-        rows=shape[1],
-        row_words=shape[2],
-        seed=seed.data_ptr(),
-        words=words.data_ptr(),
-    )
+def _unpacked(words: Tensor, axis: int, width: int) -> Tensor:
+    """Booleans for `width` units, in place of the words on that axis from the end."""
+    shifts = torch.arange(min(width, WORD_UNITS), dtype=torch.int32, device=words.device)
+    bits = words.contiguous().unsqueeze(axis) & (1 << shifts).view(-1, *[1] * (-1 - axis))
+    return bits.bool().flatten(axis - 1, axis).narrow(axis, 0, width)
+
+
+def _empty_masks(
+    seed: Tensor, rate: float, starts: list[int], stride: int, shape: list[int], unpacked: bool
+) -> Tensor:
+    if unpacked:
+        return seed.new_empty(size=shape, dtype=torch.bool)
+    return seed.new_empty(size=[*shape[:4], -(-shape[4] // WORD_UNITS)], dtype=torch.int32)
+
+
+def _masks_by_rule(
+    seed: Tensor, rate: float, starts: list[int], stride: int, shape: list[int], unpacked: bool
+) -> Tensor:
+    (sample, site, row), (samples, sites, rows, positions, width) = starts, shape
+    count = -(-width // WORD_UNITS)
+    sizes = [samples, rows, positions * count]
+    each = [
+        words_by_rule(seed, site + i * stride, rate, [sample, row], sizes) for i in range(sites)
+    ]
+    words = torch.stack(each, 1) if each else seed.new_empty(0, dtype=torch.int32)
+    words = words.view(*shape[:4], count)
+    return _unpacked(words, -1, width).contiguous() if unpacked else words
+
+
+def _masks(
+    seed: Tensor, rate: float, starts: list[int], stride: int, shape: list[int], unpacked: bool
+) -> Tensor:
+    """Of `shape`, which is `[samples, sites, rows, positions, units]`.
+
+    `starts` has the first of each of the first three, and the sites are `stride` apart. Unless
+    `unpacked`, there are words in place of units, whose spare bits mean nothing.
+    """
+    device = seed.device
+    if device_obstacle(device) or 0 in shape:
+        return _masks_by_rule(seed, rate, starts, stride, shape, unpacked)
+    masks = _empty_masks(seed, rate, starts, stride, shape, unpacked)
+    job = _native.MaskJob(rate, starts, stride, shape, unpacked, seed.data_ptr(), masks.data_ptr())
     if seed.is_cpu:
         job.run_cpu(torch.get_num_threads())
     else:
-        job.run_cuda(seed.device.index, stream_of(seed.device))
-    return words
+        job.run_cuda(device.index, stream_of(device))
+    return masks
 
 
 # An operator, since under torch.func's transforms no tensor has an address.
 _library = torch.library.Library("mcdrop", "FRAGMENT")
 _library.define(
-    "mask_words(Tensor seed, int site, float rate, SymInt[] starts, SymInt[] shape) -> Tensor"
+    "masks(Tensor seed, float rate, SymInt[] starts, int stride, SymInt[] shape, bool unpacked) "
+    "-> Tensor"
 )
-_library.impl("mask_words", _words, "CompositeExplicitAutograd")
+_library.impl("masks", _masks, "CompositeExplicitAutograd")
+torch.library.register_fake("mcdrop::masks", _empty_masks, lib=_library)
+
+Select = Callable[[Tensor], Tensor]
 
 
-def _words_fake(
-    seed: Tensor, site: int, rate: float, starts: list[int], shape: list[int]
-) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.int32)
-
-
-torch.library.register_fake("mcdrop::mask_words", _words_fake, lib=_library)
+@functools.lru_cache(maxsize=1024)
+def _geometry(layout: Layout, shape: tuple[int, ...]) -> tuple[int, int, int, bool]:
+    return *layout.sizes(shape), layout.is_in_order(shape)
 
 
 class Masks(NamedTuple):
@@ -124,21 +153,57 @@ class Masks(NamedTuple):
         return self.row_offset, rows
 
     def keep(
-        self, site: int, rate: float, samples: range, shape: Sequence[int], layout: Layout
+        self,
+        site: int,
+        rate: float,
+        samples: range,
+        shape: Sequence[int],
+        layout: Layout,
+        select: Select | None = None,
     ) -> Tensor:
-        """Which units stay, as booleans `[len(samples), *shape]`."""
-        rows, positions, width = layout.sizes(shape)
+        """Which units stay, as booleans `[len(samples), *shape]` that are only to be read.
+
+        `select` takes a part of them while they are still words, `[len(samples), *layout.merged(
+        shape)]` with words in place of units. It must leave that axis whole, and as far from the
+        last. The result then has the shape of that part.
+        """
+        return self._keep(range(site, site + 1), rate, samples, shape, layout, (), select)
+
+    def keep_stacked(
+        self, sites: range, rate: float, samples: range, shape: Sequence[int], layout: Layout
+    ) -> Tensor:
+        """The same for each of several sites, `[len(samples), len(sites), *shape]`."""
+        return self._keep(sites, rate, samples, shape, layout, (len(sites),), None)
+
+    def _keep(
+        self,
+        sites: range,
+        rate: float,
+        samples: range,
+        shape: Sequence[int],
+        layout: Layout,
+        site_axis: tuple[int, ...],
+        select: Select | None,
+    ) -> Tensor:
+        # The operator takes longer than a small mask does, and a symbolic size has no hash.
+        is_plain = not (private.is_traced() or private.is_transforming())
+        geometry = _geometry if is_plain else _geometry.__wrapped__
+        rows, positions, width, is_in_order = geometry(layout, tuple(shape))
         first_row, own_rows = self._rows(layout, rows)
-        count, axis = -(-width // WORD_UNITS), layout.unit_axis
-        draw = words_by_rule if self.by_rule else torch.ops.mcdrop.mask_words
-        sizes = [len(samples), own_rows, positions * count]
-        words: Tensor = draw(self.seed, site, rate, [samples.start, first_row], sizes)
-        words = words.view(*sizes[:2], positions, count).expand(-1, rows, -1, -1)
-        # Words are put in order before they become bits, which are 32 times as many.
-        words = layout.join(words, shape).contiguous().unsqueeze(axis)
-        shifts = torch.arange(min(width, WORD_UNITS), dtype=torch.int32, device=words.device)
-        bits = (words & (1 << shifts).view(-1, *[1] * (-1 - axis))).bool()
-        return bits.flatten(axis - 1, axis).narrow(axis, 0, width).reshape(len(samples), *shape)
+        draw = _masks_by_rule if self.by_rule else _masks if is_plain else torch.ops.mcdrop.masks
+        starts, unpacked = [samples.start, sites.start, first_row], is_in_order and not select
+        sizes = [len(samples), len(sites), own_rows, positions, width]
+        masks: Tensor = draw(self.seed, rate, starts, sites.step, sizes, unpacked)
+        if own_rows != rows:
+            masks = masks.expand(-1, -1, rows, -1, -1)
+        if not unpacked:
+            # Words are put in order before they become bits, which are 32 times as many.
+            words = layout.join(masks if site_axis else masks[:, 0], shape)
+            masks = _unpacked(select(words) if select else words, layout.unit_axis, width)
+        if select:
+            span = layout.unit_span
+            return masks if span == 1 else torch.unflatten(masks, -1, shape[-span:])
+        return masks.reshape(len(samples), *site_axis, *shape)
 
     def seed_for(self, *numbers: int) -> int:
         """A seed for some other generator, which differs for any other `numbers`."""

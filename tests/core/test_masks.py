@@ -122,3 +122,60 @@ def test_agrees_in_distribution_with_torch_dropout(device):
     order = torch.cat([ours, theirs]).argsort(0)
     distance = torch.where(order < samples, 1, -1).cumsum(0).abs().max() / samples
     assert distance < math.sqrt(-math.log(1e-4 / 2) / samples)
+
+
+LAYOUTS = [
+    ((5, 7), Layout()),
+    ((3, 1, 100), Layout()),
+    ((67, 9, 33), Layout()),
+    ((4, 3, 40), Layout(row_axis=1)),
+    ((2, 35, 3, 5), Layout(unit_axis=-3)),
+    ((2, 3, 5, 9), Layout(unit_span=2)),
+    ((6, 64), Layout(row_axis=None, has_examples=False)),
+    ((0, 5), Layout()),
+]
+
+
+def keep_by_definition(drawn, site, rate, samples, shape, layout):
+    rows, positions, width = layout.sizes(shape)
+    index = torch.arange(positions)[:, None] * -(-width // 32) + torch.arange(width) // 32
+    row = (torch.arange(rows) + drawn.row_offset) * (layout.has_examples and not drawn.shared)
+    counter = [index, torch.tensor(samples)[:, None, None, None], row[:, None, None]]
+    draws = 0
+    for quarter in range(4):
+        for plane in masks.philox([*counter, torch.tensor(4 * site + quarter)], drawn.seed.cpu()):
+            draws = 2 * draws + (plane >> torch.arange(width) % 32 & 1)
+    return layout.join(draws >= round(rate * 65536), shape).reshape(len(samples), *shape)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("shape", "layout"), LAYOUTS, ids=str)
+def test_stacked_sites(device, shape, layout, shared):
+    drawn = masks.Masks(torch.tensor(-5, device=device), 2**32 - 70, shared)
+    for sites in (range(3, 10, 3), range(2**30 - 1, 0, -(2**29))):
+        arguments = masks.rounded(0.3), range(2, 5), shape, layout
+        expected = torch.stack([keep_by_definition(drawn, site, *arguments) for site in sites], 1)
+        for one in (drawn, drawn._replace(by_rule=True)):
+            assert torch.equal(one.keep_stacked(sites, *arguments).cpu(), expected)
+            assert torch.equal(one.keep(sites[1], *arguments).cpu(), expected[:, 1])
+    assert drawn.keep_stacked(range(0), *arguments).shape == (3, 0, *shape)
+
+
+@pytest.mark.parametrize(("shape", "layout"), LAYOUTS, ids=str)
+def test_a_selection_is_that_of_the_whole_mask(device, shape, layout):
+    drawn, arguments = (
+        masks.Masks(torch.tensor(9, device=device)),
+        (1, 0.25, range(4), shape, layout),
+    )
+    whole = drawn.keep(*arguments)
+    assert torch.equal(drawn.keep(*arguments, lambda words: words[:, 1:]), whole[:, 1:])
+    if shape[0]:
+        assert torch.equal(drawn.keep(*arguments, lambda words: words[:, -1]), whole[:, -1])
+
+
+def test_threads_share_a_mask(threads):
+    drawn, arguments = masks.Masks(torch.tensor(3)), (0, 0.125, range(7), (101, 5, 37), Layout())
+    expected = keep_by_definition(drawn, *arguments)
+    threads(3)
+    assert torch.equal(drawn.keep(*arguments), expected)
+    assert torch.equal(drawn.keep(*arguments, lambda words: words), expected)

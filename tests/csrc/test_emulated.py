@@ -13,6 +13,7 @@ from programs import ADDRESS, SOURCES, Emulator, ProgramError, build_emulated, e
 from truth import assert_same, chain_samples
 
 from mcdrop.core import masks
+from mcdrop.core.layout import Layout
 
 pytestmark = pytest.mark.host_build
 THREAD = ["-fsanitize=thread"]
@@ -239,9 +240,12 @@ SYNCHRONISATIONS = [
 
 def test_the_mask_kernel(tmp_path):
     program, rate = build_emulated(tmp_path, "run_masks", *ADDRESS), masks.rounded(0.3)
-    printed = execute("setarch", "-R", program, -77, 2, rate, 5, 7, 2**32 - 9, 9, 11)
-    expected = masks.words_by_rule(torch.tensor(-77), 2, rate, [5, 2**32 - 9], [7, 9, 11])
-    assert list(map(int, printed.split())) == expected.flatten().tolist()
+    drawn = masks.Masks(torch.tensor(-77), 2**32 - 9, by_rule=True)
+    expected = drawn.keep_stacked(range(8, 1, -3), rate, range(5, 9), (9, 2, 75), Layout())
+    for unpacked in (0, 1):
+        words = [-77, rate, 5, 8, 2**32 - 9, -3, *expected.shape, unpacked]
+        printed = execute("setarch", "-R", program, *words)
+        assert list(map(int, printed)) == expected.flatten().tolist()
 
 
 def test_barriers_and_waits_are_found():

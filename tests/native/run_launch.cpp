@@ -39,7 +39,8 @@ int main(int count, char** arguments) {
   try {
     error = obstacle(device);
     if (error.empty() && option("masks")) {
-      draw_masks(make_mask_job(0, 0.5, 0, 1, 0, 1, 1, Address(files.job.seed), Address(&word)),
+      draw_masks(make_mask_job(0.5, {0, 0, 0}, 0, {1, 1, 1, 1, 32}, false, Address(files.job.seed),
+                               Address(&word)),
                  device, option("stream"));
     } else if (error.empty()) {
       const Launch launch(files.job, device);

@@ -40,13 +40,6 @@ def target(request, monkeypatch):
     return "cpu"
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def force_product(monkeypatch, product):
     force(monkeypatch, 6, product)
 

@@ -1,0 +1,11 @@
+// The one-pass kernels. Built once per instruction set, with MCDROP_PASSES as the name of their
+// entries.
+#include "passes.h"
+
+#include "passes/masks.h"
+
+namespace mcdrop::cpu {
+
+const Passes MCDROP_PASSES{draw_masks};
+
+}  // namespace mcdrop::cpu
