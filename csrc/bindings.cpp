@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "chunk_request.h"
 #include "cpu/dispatch.h"
 #include "request.h"
 #include "stage_request.h"
@@ -35,10 +36,12 @@ int checked_threads(int threads) {
   return threads;
 }
 
-const cpu::Kernel& cpu_kernel(int instruction_set) {
+const cpu::InstructionSet& cpu_build(int instruction_set) {
   require_within("instruction_set", instruction_set, 0, kInstructionSets.size() - 1);
-  return *kInstructionSets[instruction_set].kernel;
+  return kInstructionSets[instruction_set];
 }
+
+const cpu::Kernel& cpu_kernel(int instruction_set) { return *cpu_build(instruction_set).kernel; }
 
 // Calls `run` without the GIL, and raises what stopped it.
 template <class Run>
@@ -84,6 +87,11 @@ void draw_masks_on_cpu(const MaskJob& job, int threads) {
   kInstructionSets[0].passes->draw_masks(job, checked_threads(threads));
 }
 
+void summarise_on_cpu(const Chunk& chunk, int threads, int instruction_set) {
+  if (!cpu_build(instruction_set).passes->summarise(chunk, checked_threads(threads)))
+    throw std::bad_alloc();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -113,6 +121,11 @@ PYBIND11_MODULE(_native, module) {
   masks.def(py::init(&make_mask_job), "rate"_a, "starts"_a, "site_stride"_a, "shape"_a,
             "unpacked"_a, "seed"_a, "masks"_a);
   masks.def("run_cpu", &draw_masks_on_cpu, "threads"_a, without_gil);
+
+  py::class_<Chunk> chunk(module, "Chunk");
+  chunk.def(py::init(&make_chunk), "values"_a, "dtype"_a, "output"_a, "form"_a, "sizes"_a,
+            "strides"_a, "first_sample"_a, "samples"_a, "margin"_a, "results"_a);
+  chunk.def("summarise_cpu", &summarise_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
 
   py::class_<Stage> stage(module, "Stage");
   stage.def(py::init(&make_stage), "job"_a, "addresses"_a, "bias"_a, "shared"_a, "tile"_a,

@@ -136,8 +136,9 @@ MCDROP_DEVICE void add_round(const Job& job, const Tile& tile, int64_t at,
 }
 
 // Calls write(field, value) for each result that follows from the summary of all the samples.
-template <class Math, class Write, class Real = typename Math::Real>
-MCDROP_DEVICE void write_results(const Job& job, const Summary<Real>& summary, Write write) {
+// `job` is a Job or a Chunk.
+template <class Math, class Work, class Write, class Real = typename Math::Real>
+MCDROP_DEVICE void write_results(const Work& job, const Summary<Real>& summary, Write write) {
   const Results& results = job.results;
   const Real mean = summary.mean;
   const Real std = mean == mean ? summary.std : mean;  // a lone NaN has met no other value

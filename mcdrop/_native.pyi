@@ -65,6 +65,22 @@ class Stage:
     def steps_cuda(self, device: int, stream: int) -> None: ...
     def moments_cuda(self, device: int, stream: int, workspace: int) -> None: ...
 
+class Chunk:
+    def __init__(
+        self,
+        values: int,
+        dtype: str,
+        output: str,
+        form: str,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        first_sample: int,
+        samples: int,
+        margin: float,
+        results: Sequence[int],
+    ) -> None: ...
+    def summarise_cpu(self, threads: int, instruction_set: int) -> None: ...
+
 class MaskJob:
     def __init__(
         self,

@@ -3,9 +3,10 @@
 #include "passes.h"
 
 #include "passes/masks.h"
+#include "passes/summary.h"
 
 namespace mcdrop::cpu {
 
-const Passes MCDROP_PASSES{draw_masks};
+const Passes MCDROP_PASSES{draw_masks, summarise};
 
 }  // namespace mcdrop::cpu

@@ -71,7 +71,7 @@ MCDROP_INLINE void store_elements(Element* to, Floats values, int count) {
 }
 
 // Elements `first` to `first + count`, with zeros to the end of the last vector.
-void read_elements(Dtype dtype, const void* from, int64_t first, int count, Floats* to) {
+inline void read_elements(Dtype dtype, const void* from, int64_t first, int count, Floats* to) {
   with_element(dtype, [&](auto element) {
     const char* next = static_cast<const char*>(from) + first * sizeof element;
     for (; count > 0; count -= kLanes, next += kLanes * sizeof element) {
@@ -132,7 +132,7 @@ MCDROP_INLINE void transpose(const Rows rows, int count, Floats* to, int stride)
   }
 }
 
-void transpose(Dtype dtype, const Rows& rows, int count, Floats* to, int stride) {
+inline void transpose(Dtype dtype, const Rows& rows, int count, Floats* to, int stride) {
   with_element(dtype, [&](auto element) { transpose<decltype(element)>(rows, count, to, stride); });
 }
 

@@ -1,8 +1,8 @@
 """From chunks of samples to a prediction, and back to their gradients, in memory flat in T."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -53,6 +53,14 @@ def chunk_size(sample_elements: int, device: torch.device) -> int:
 
 def cut(samples: range, size: int) -> Iterable[range]:
     return (samples[first : first + size] for first in range(0, len(samples), size))
+
+
+class Total(Protocol):
+    """Gathers the samples of one output, a chunk at a time."""
+
+    def add(self, values: Tensor) -> None: ...
+
+    def results(self) -> list[Tensor]: ...
 
 
 class _Draws:
@@ -111,16 +119,21 @@ class _Moments:
         return [field.to(self._first.dtype).contiguous() for field in fields]
 
 
+def total_in_torch(first: Tensor, meaning: Meaning, request: Request) -> Total:
+    """For chunks like `first`, which is still to be added."""
+    return _Draws(first[0], request) if request.draws else _Moments(first[0], request, meaning)
+
+
 def summarise(
-    chunks: Iterable[Sequence[Tensor]], meanings: Sequence[Meaning], request: Request
+    chunks: Iterable[Sequence[Tensor]],
+    meanings: Sequence[Meaning],
+    request: Request,
+    new_total: Callable[[Tensor, Meaning, Request], Total] = total_in_torch,
 ) -> Results:
     """Each chunk has some samples of every output. One sample may stand for T that are equal."""
-    totals: list[_Draws | _Moments] = []
+    totals: list[Total] = []
     for chunk in chunks:
-        totals = totals or [
-            _Draws(values[0], request) if request.draws else _Moments(values[0], request, meaning)
-            for values, meaning in zip(chunk, meanings)
-        ]
+        totals = totals or [new_total(*output, request) for output in zip(chunk, meanings)]
         for total, values in zip(totals, chunk):
             total.add(values)
     return [total.results() for total in totals]

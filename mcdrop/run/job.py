@@ -19,6 +19,20 @@ def addresses_of(tensors: Tensors) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
+def empty_results(x: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """On the device of `x`, with the shapes of `Request.result_shapes`."""
+    # A size that is given by name takes torch half as long to parse.
+    first = x.new_empty(size=shapes[0], dtype=torch.float32)
+    if len(shapes) == 1:
+        return [first]
+    like = torch.empty_like
+    results = [first, like(first), like(first), like(first)]
+    if len(shapes) == 6:
+        entropy = first.new_empty(size=shapes[4])
+        results += [entropy, like(entropy)]
+    return results
+
+
 class Job(abc.ABC):
     """A chain at given sizes, ready to run on any tensors that have them."""
 
@@ -113,16 +127,7 @@ class Job(abc.ABC):
         return operands
 
     def allocate(self, x: Tensor) -> list[Tensor]:
-        # A size that is given by name takes torch half as long to parse.
-        first = x.new_empty(size=self._result_shapes[0], dtype=torch.float32)
-        if len(self._result_shapes) == 1:
-            return [first]
-        like = torch.empty_like
-        results = [first, like(first), like(first), like(first)]
-        if len(self._result_shapes) == 6:
-            entropy = first.new_empty(size=self._result_shapes[4])
-            results += [entropy, like(entropy)]
-        return results
+        return empty_results(x, self._result_shapes)
 
     def run(
         self,

@@ -3,7 +3,9 @@
 
 #include <omp.h>
 
-#include "../../portable.h"
+#include <cstdlib>
+
+#include "../../chain.h"
 
 namespace mcdrop::cpu {
 namespace {
@@ -21,6 +23,23 @@ MCDROP_INLINE void in_parallel(int64_t count, int64_t grain, int threads, Body b
     const int64_t first = size * omp_get_thread_num();
     if (first < count) body(first, least(count, first + size));
   }
+}
+
+// The same with body(own, first, last), where `own` is what take(arena) makes of the thread's
+// memory. Returns whether there was enough.
+template <class Take, class Body>
+MCDROP_INLINE bool in_parallel_with_memory(int64_t count, int64_t grain, int threads, Take take,
+                                           Body body) {
+  Arena needed{nullptr};
+  take(needed);
+  bool had_memory = true;
+  in_parallel(count, grain, threads, [&](int64_t first, int64_t last) {
+    Arena arena{static_cast<char*>(aligned_alloc(128, needed.bytes))};
+    if (!arena.base) return __atomic_store_n(&had_memory, false, __ATOMIC_RELAXED);
+    body(take(arena), first, last);
+    free(arena.base);
+  });
+  return had_memory;
 }
 
 }  // namespace
