@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 import time
 from pathlib import Path
@@ -74,3 +75,16 @@ def assert_same_statistics(got, truth, samples, true_samples):
     noise = variance * (1 / samples + 1 / true_samples)
     assert (got.mean - truth.mean).double().square().sum() / noise < 8, "the mean is wrong"
     torch.testing.assert_close(got.optimistic + got.pessimistic, 2 * got.mean, rtol=1e-3, atol=1e-3)
+
+
+def assert_like_draws(got, draws, samples):
+    """E and σ agree with those of `draws`, within six standard errors."""
+    assert got.mean.shape == draws.shape[1:], "its shape is wrong"
+    draws, count = draws.double(), len(draws)
+    squares = (draws - draws.mean(0)).square().flatten(1).sum(1) * count / (count - 1)
+    variance, noise = float(squares.mean()), 1 / samples + 1 / count
+    ratio = float(got.std.double().square().sum()) * samples / (samples - 1) / variance
+    slack = math.exp(0.1 + 6 * float(squares.std()) / variance * math.sqrt(noise))
+    assert 1 / slack < ratio < slack, f"its σ is {math.sqrt(ratio):.2f} of a plain loop's"
+    error = float((got.mean.to(draws) - draws.mean(0)).square().sum()) / (variance * noise)
+    assert error < 6**2, "its mean is wrong"

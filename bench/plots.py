@@ -14,12 +14,10 @@ def _axes(height):
 
 def plot_ratios(named, random, path):
     axes = _axes(4)
-    for name, result in named.items():
-        axes.plot(result.ratio, name, "o", color=BLUE)
-        axes.annotate(
-            f"{result.ratio:.1f}×", (result.ratio, name), (7, -3), textcoords="offset points"
-        )
-    ratios = [result.ratio for result in random.values()]
+    for name, ratio in named.items():
+        axes.plot(ratio, name, "o", color=BLUE)
+        axes.annotate(f"{ratio:.1f}×", (ratio, name), (7, -3), textcoords="offset points")
+    ratios = list(random.values())
     axes.plot(ratios, ["random heads"] * len(ratios), "o", color=BLUE, alpha=0.35)
     axes.axvline(1, color=GREY, linewidth=1)
     axes.set(xscale="log", xlabel="times as fast as the best PyTorch, float32")

@@ -13,6 +13,11 @@ from .prediction import Prediction
 from .settings import z_of
 
 
+def fast_dropout(x: Tensor, p: float) -> Tensor:
+    """On a CPU this is twice as fast as torch's own."""
+    return x * (torch.rand(x.shape) >= p) / (1 - p) if x.is_cpu else functional.dropout(x, p)
+
+
 class BatchedHead(nn.Module):
     """Runs a Sequential's prefix once, and then all samples as one batch.
 
@@ -32,12 +37,10 @@ class BatchedHead(nn.Module):
         x = self.prefix(x)
         x = x.expand(self.samples, *x.shape)
         for layer in self.sampled:
-            if not isinstance(layer, nn.Dropout):
-                x = layer(x.flatten(0, 1)).unflatten(0, x.shape[:2])
-            elif x.is_cpu:  # twice as fast there as torch's own dropout
-                x = x * (torch.rand(x.shape) >= layer.p) / (1 - layer.p)
+            if isinstance(layer, nn.Dropout):
+                x = fast_dropout(x, layer.p)
             else:
-                x = functional.dropout(x, layer.p)
+                x = layer(x.flatten(0, 1)).unflatten(0, x.shape[:2])
         return self.activate(x)
 
     def activate(self, logits: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ run_stage() {
       ;;
     float32 | bfloat16 | tf32)
       # One compiled opponent, since each takes nine cold compiles. `pytest bench` has them all.
-      in_time "${pytest[@]}" bench "${sizes[@]}" -k "$1 and $device and not compiled and not autotuned" \
+      in_time "${pytest[@]}" bench/test_heads.py "${sizes[@]}" -k "$1 and $device and not compiled and not autotuned" \
         --results "$out/$1.json" --benchmark-columns median
       ;;
   esac

@@ -1,21 +1,16 @@
-"""What is timed against what. `pytest bench` runs it all, and report.py reads the saved run."""
+"""The heads, and what they are timed against. A run of this file gives docs/performance.md."""
 
 from dataclasses import replace
 
 import pytest
 import torch
-from measure import CudaClock
-from networks import AGAINST_SAMPLES, PAPER, SEGMENTERS
+from arenas import HeadArena
+from marks import ON_CUDA, each_device, each_turn, each_work
+from paper import AGAINST_SAMPLES, PAPER, SEGMENTERS
 from workloads import LAYERS, MAIN, TINY, TRAINED
 
+ARENA = HeadArena
 NAMED = {work.name: work for work in MAIN}
-ON_CUDA = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
-    pytest.mark.benchmark(timer=CudaClock()),
-]
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_CUDA)])
-each_turn = pytest.mark.parametrize("turn", range(3))
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"]
 )
@@ -29,15 +24,13 @@ each_rival = pytest.mark.parametrize(
 )
 
 
-def each_work(works):
-    return pytest.mark.parametrize("work", works, ids=str)
-
-
 @each_turn
 @each_rival
 @each_work(MAIN)
 @each_dtype
 def test_main(race, work, name, device, dtype, turn):
+    if turn and (device, dtype) == ("cpu", torch.bfloat16) and name != "mcdrop":
+        pytest.skip("most processors take so long over this that one turn is enough")
     race(work, name, device, dtype, turn)
 
 
@@ -67,6 +60,8 @@ def test_special(race, work, name, device, turn):
 @each_turn
 @each_rival
 def test_random(race, random_head, name, device, turn):
+    if name == "plain":
+        pytest.skip("the report shows no plain pass of a random head")
     race(random_head, name, device, turn=turn)
 
 
@@ -134,9 +129,8 @@ def test_paper(race, work, name, device, turn):
     race(work, name, device, turn=turn)
 
 
-@each_turn
 @each_device
 @pytest.mark.parametrize("name", ["mcdrop", "loop", "baal", "torch-uncertainty"])
 @each_work(SEGMENTERS)
-def test_segmenters(race, work, name, device, turn):
-    race(work, name, device, turn=turn)
+def test_segmenters(race, work, name, device):
+    race(work, name, device)
