@@ -113,6 +113,8 @@ class NinjaBuild(build_ext):
             objects[f"{name}.o"] = ("cpu/kernel.cpp", command)
             command = [*host, *flags, f"-DMCDROP_PASSES={name}_passes"]
             objects[f"{name}_passes.o"] = ("cpu/passes.cpp", command)
+            command = [*host, *flags, f"-DMCDROP_SEQUENCES={name}_sequences"]
+            objects[f"{name}_sequences.o"] = ("cpu/sequences.cpp", command)
         # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
         link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]
         if nvcc:  # where the compiler from PyPI keeps that runtime

@@ -8,6 +8,7 @@
 #include "chunk_request.h"
 #include "cpu/dispatch.h"
 #include "request.h"
+#include "sequence_request.h"
 #include "stage_request.h"
 
 #ifdef MCDROP_WITH_CUDA
@@ -92,6 +93,13 @@ void summarise_on_cpu(const Chunk& chunk, int threads, int instruction_set) {
     throw std::bad_alloc();
 }
 
+template <auto kEntry, class SequenceJob>
+void run_sequences_on_cpu(const SequenceJob& job, int threads, int instruction_set) {
+  require_within("instruction_set", instruction_set, 0, kInstructionSets.size() - 1);
+  const auto entry = kInstructionSets[instruction_set].sequences->*kEntry;
+  run_released([&] { return entry(job, checked_threads(threads)); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -132,6 +140,19 @@ PYBIND11_MODULE(_native, module) {
             "row_offset"_a, "first_sample"_a);
   stage.def("steps_cpu", &run_steps_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
   stage.def("moments_cpu", &run_moments_on_cpu, "threads"_a, "instruction_set"_a);
+
+  py::class_<cpu::Recurrence>(module, "Recurrence")
+      .def(py::init(&make_recurrence), "cell"_a, "reverse"_a, "samples"_a, "rows"_a, "steps"_a,
+           "inputs"_a, "width"_a, "input"_a, "weights"_a, "initial"_a, "final"_a, "output"_a)
+      .def("run_cpu", &run_sequences_on_cpu<&cpu::Sequences::recur, cpu::Recurrence>, "threads"_a,
+           "instruction_set"_a);
+  py::class_<cpu::Attention>(module, "Attention")
+      .def(py::init(&make_attention), "batch"_a, "queries"_a, "keys"_a, "key_width"_a,
+           "value_width"_a, "scale"_a, "query"_a, "key"_a, "bias"_a, "value"_a, "output"_a,
+           "places"_a, "site"_a, "rate"_a, "seed"_a, "first_sample"_a, "row_offset"_a,
+           "shared_masks"_a)
+      .def("run_cpu", &run_sequences_on_cpu<&cpu::Sequences::attend, cpu::Attention>, "threads"_a,
+           "instruction_set"_a);
 
 #ifdef MCDROP_WITH_CUDA
   module.attr("CUDA_BUILD") = cuda::describe_build();

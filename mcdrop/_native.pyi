@@ -94,3 +94,47 @@ class MaskJob:
     ) -> None: ...
     def run_cpu(self, threads: int) -> None: ...
     def run_cuda(self, device: int, stream: int) -> None: ...
+
+_Strided = tuple[int, Sequence[int]] | None
+
+class Recurrence:
+    def __init__(
+        self,
+        cell: str,
+        reverse: bool,
+        samples: int,
+        rows: int,
+        steps: int,
+        inputs: int,
+        width: int,
+        input: _Strided,
+        weights: Sequence[int],
+        initial: Sequence[_Strided],
+        final: Sequence[_Strided],
+        output: _Strided,
+    ) -> None: ...
+    def run_cpu(self, threads: int, instruction_set: int) -> None: ...
+
+class Attention:
+    def __init__(
+        self,
+        batch: Sequence[int],
+        queries: int,
+        keys: int,
+        key_width: int,
+        value_width: int,
+        scale: float,
+        query: _Strided,
+        key: _Strided,
+        bias: _Strided,
+        value: _Strided,
+        output: _Strided,
+        places: _Strided,
+        site: int,
+        rate: float,
+        seed: int,
+        first_sample: int,
+        row_offset: int,
+        shared_masks: bool,
+    ) -> None: ...
+    def run_cpu(self, threads: int, instruction_set: int) -> None: ...

@@ -6,6 +6,7 @@
 
 #include "kernel.h"
 #include "passes.h"
+#include "sequences.h"
 
 namespace mcdrop::cpu {
 
@@ -13,6 +14,7 @@ struct InstructionSet {
   std::string_view name;
   const Kernel* kernel;
   const Passes* passes;
+  const Sequences* sequences;
 };
 
 // Those that this machine can run, fastest first.
@@ -24,14 +26,14 @@ inline std::vector<InstructionSet> instruction_sets() {
                     __builtin_cpu_supports("bmi") && __builtin_cpu_supports("popcnt");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", &avx512_kernel, &avx512_passes});
+    sets.push_back({"avx512", &avx512_kernel, &avx512_passes, &avx512_sequences});
   }
-  if (avx2) sets.push_back({"avx2", &avx2_kernel, &avx2_passes});
+  if (avx2) sets.push_back({"avx2", &avx2_kernel, &avx2_passes, &avx2_sequences});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &neon_kernel, &neon_passes});
+  sets.push_back({"neon", &neon_kernel, &neon_passes, &neon_sequences});
 #else
-  sets.push_back({"baseline", &baseline_kernel, &baseline_passes});
+  sets.push_back({"baseline", &baseline_kernel, &baseline_passes, &baseline_sequences});
 #endif
   return sets;
 }
