@@ -14,7 +14,6 @@ from .capture.passes import Arguments
 from .core.native import _native, device_obstacle
 from .run import first_use
 from .run.kernel import ROUTES
-from .run.plan import plan_for
 
 ROWS, SAMPLES, TOLERANCE = 16, 100, 1e-5
 
@@ -33,11 +32,13 @@ def _error(device: str, instruction_set: int) -> float:
     arguments = Arguments((x,), {})
     found = head._engine.direct_route(module, head._settings, arguments)
     assert found is not None
-    plan, constants = plan_for(found[0].graph, True), found[0].tensors
-    whole = plan.whole(constants, False, head._request(None, False))
+    request = head._request(None, False)
+    whole = found[0].program(False, request).whole
     assert whole is not None
-    x, *tensors = plan.operands_of(whole.node, constants)
-    results = whole.job.run(x, tensors, head._masks(arguments, 1, 0), 0, instruction_set)
+    x, *tensors = operands = whole.operands(found[0].tensors)
+    results = whole.job(operands, False, request).run(
+        x, tensors, head._masks(arguments, 1, 0), 0, instruction_set
+    )
     return float(torch.stack([(a - b).abs().max() for a, b in zip(results, expected)]).max())
 
 

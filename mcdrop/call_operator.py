@@ -71,7 +71,7 @@ class CompiledCall:
         self.form = bound.form
 
     def results(self, call: ModuleCall, masks: Masks, request: Request) -> list[Tensor]:
-        bound = self.engine.bind(call, self.wishes)
+        bound = self.engine.bind(call, self.wishes, request)
         self.note(bound)
         results = [] if bound.route is None else results_of(bound.route, masks, request)
         return [tensor for result in results for tensor in result]

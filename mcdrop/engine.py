@@ -1,5 +1,6 @@
 """The path of a head's call: read or record the module, draw from the route, and warn once."""
 
+import contextlib
 import uuid
 import warnings
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from .core import private
 from .core.masks import Masks
 from .core.moments import Request, Results
 from .run import kernel
-from .run.plan import plan_for
 from .run.route import GraphRoute, results_of
 from .settings import Settings
 from .shortcut import Shortcut
@@ -123,7 +123,7 @@ class Engine:
             direct.graph, layers.constants_of(x, entries, tensors), self.uses_kernel
         ), direct
 
-    def bind(self, call: ModuleCall, wishes: Wishes) -> Bound:
+    def bind(self, call: ModuleCall, wishes: Wishes, request: Request) -> Bound:
         """Runs the module's pass, and warns of what it shows."""
         if private.is_traced():
             bound = _bind_for_export(call, wishes)
@@ -132,8 +132,9 @@ class Engine:
         if bound.route is None:
             return bound
         obstacle, route = bound.obstacle, bound.replay
-        if not obstacle and route is not None:
-            obstacle = plan_for(route.graph, route.fused).obstacle(route.tensors)
+        if not obstacle and route is not None and self.uses_kernel:
+            with private.untraced() if private.is_traced() else contextlib.nullcontext():
+                obstacle = route.obstacle(wishes.shared_masks, request)
         self.was_fused = not obstacle
         try:
             for note in bound.notes:
@@ -168,7 +169,7 @@ class Engine:
             form, self.was_fused = Form(BARE, (direct.meaning,), (x.dtype,)), None
             self._shortcut = Shortcut.of(self._reading, settings, route, form, request)
             return results, form, None
-        bound = self.bind(ModuleCall(module, arguments, masks), self.wishes(settings))
+        bound = self.bind(ModuleCall(module, arguments, masks), self.wishes(settings), request)
         results = [] if bound.route is None else results_of(bound.route, masks, request)
         return results, bound.form, bound.finish(needs_output and tuple(bound.form.paths) != BARE)
 

@@ -10,11 +10,9 @@ from .capture.interceptor import Site
 from .capture.switches import Kind
 from .core.masks import Masks
 from .core.moments import Request
-from .graph.chain import Chain
-from .graph.graph import Drop
-from .run import kernel
-from .run.plan import plan_for
+from .graph.graph import Drop, draws
 from .run.route import GraphRoute
+from .run.whole import Whole
 
 MOST_NAMES = 12
 
@@ -71,25 +69,17 @@ def _once(bound: Bound, names: dict[nn.Module, str], live: set[int]) -> str:
 def _route(route: GraphRoute | None, obstacle: str, masks: Masks, request: Request) -> str:
     if route is None:
         return f"the whole module, once for each sample, because {obstacle}"
-    plan, constants = plan_for(route.graph, route.fused), route.tensors
-    obstacle = obstacle or plan.obstacle(constants)
-    if not plan.replay.nodes:
+    if not any(draws(node.operation) for node in route.graph.nodes):
         return "nothing, since no dropout is on"
-    if not route.fused or obstacle or plan.chain is None:
-        return "PyTorch, in chunks of samples" + (f", because {obstacle}" if obstacle else "")
-    whole = plan.whole(constants, masks.shared, request)
-    node = whole.node if whole else plan.replay.nodes[0]
-    x, *tensors = operands = plan.operands_of(node, constants)
-    assert isinstance(node.operation, Chain)
-    job = (
-        whole.job
-        if whole
-        else kernel.job_for(
-            node.operation, "identity", request._replace(draws=True), masks.shared, operands
-        )
+    program = route.program(masks.shared, request)
+    if program.whole:
+        x, *tensors = operands = program.whole.operands(route.tensors)
+        return program.whole.job(operands, masks.shared, request).describe(x, tensors, masks)
+    obstacle = obstacle or (route.obstacle(masks.shared, request) if route.fused else "")
+    assert not isinstance(program.runner, Whole)
+    return program.runner.describe() + (
+        f"; it is not fused, because {obstacle}" if obstacle else ""
     )
-    after = "" if whole else "; then PyTorch, for what follows the last layer and for the moments"
-    return job.describe(x, tensors, masks) + after
 
 
 def explanation(

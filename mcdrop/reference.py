@@ -49,6 +49,8 @@ class _InDtype(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if name_of(func) == "dtype" and args[0].is_floating_point():
+            return self._dtype  # a recurrent layer compares its weights' with its input's
         if name_of(func) not in _KEEP_THEIR_OPERANDS:
             written = set(map(id, written_by(func, args, kwargs)))
             args, kwargs = map_tensors(

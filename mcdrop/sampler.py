@@ -204,7 +204,9 @@ class MCDropout(Compilable):
     def _visited(self, arguments: Arguments, masks: Masks, collector: Collector) -> Any:
         assert collector.visit is not None
         wishes = self._engine.wishes(self._settings)._replace(p=collector.p)
-        bound = self._engine.bind(ModuleCall(self._module, arguments, masks), wishes)
+        bound = self._engine.bind(
+            ModuleCall(self._module, arguments, masks), wishes, self._request(None, False)
+        )
         visited = bound.route is not None and collector.visit(self, bound, masks)
         output = bound.finish(True)
         if visited:

@@ -12,7 +12,6 @@ from .core.masks import Masks
 from .core.moments import Request, Results
 from .graph.chain import describe
 from .run import kernel
-from .run.plan import plan_for
 from .run.route import GraphRoute, is_watched
 from .settings import Settings
 
@@ -37,12 +36,12 @@ class Shortcut(NamedTuple):
         """If the call was one job on the module's own tensors."""
         if reading is None or private.is_any_autocast_enabled() or is_watched(route.tensors):
             return None
-        plan = plan_for(route.graph, route.fused)
-        whole = plan.whole(route.tensors, settings.shared_masks, request)
+        whole = route.program(settings.shared_masks, request).whole
         if whole is None:
             return None
-        description = _description(plan.operands_of(whole.node, route.tensors))
-        return Shortcut(reading, settings, request, description, whole.job, form)
+        operands = whole.operands(route.tensors)
+        job = whole.job(operands, settings.shared_masks, request)
+        return Shortcut(reading, settings, request, _description(operands), job, form)
 
     def run(
         self, settings: Settings, arguments: Arguments, masks: Masks, request: Request

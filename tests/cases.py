@@ -11,7 +11,7 @@ from mcdrop import FusedMCHead
 from mcdrop.capture.passes import Arguments
 from mcdrop.models import Maxout
 from mcdrop.run.kernel import job_for
-from mcdrop.run.plan import plan_for
+from mcdrop.run.replay import Replay, values_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ACTIVATIONS = {
@@ -61,10 +61,11 @@ def sequential(width, *parts, bias=True):
 def kernel_job(head, x, draws=False, as_cuda=False):
     """The job that a plain chain runs, and its operands."""
     route, _ = head._engine.direct_route(head._module, head._settings, Arguments((x,), {}))
-    plan = plan_for(route.graph, True)
+    replay = Replay(route.graph)
     # On a GPU the layers before the first dropout are left to PyTorch.
-    node = plan.replay.nodes[0] if as_cuda and plan.replay.nodes else plan.chain
-    operands, request = plan.operands_of(node, route.tensors), head._request(None, draws)
+    node = replay.nodes[0] if as_cuda and replay.nodes else route.graph.nodes[0]
+    values = replay.start(route.tensors) if as_cuda else values_of(route.tensors)
+    operands, request = [values[x] for x in node.inputs], head._request(None, draws)
     return job_for(node.operation, head.output, request, head.shared_masks, operands), operands
 
 

@@ -1,59 +1,16 @@
 """Follows one axis, such as that of the examples or the classes, through the events of a trace."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy
 
 from ..graph import functions
 from ..graph.call import Call, Operand
+from ..graph.places import Place, permutation, reshaped
 from .trace import Event, Trace
 
 _LEFT_ALIGNED = frozenset({"embedding", "one_hot"})
-
-
-class Place(NamedTuple):
-    """A reshape may have merged others into the axis, which is then [outer, extent, inner]."""
-
-    axis: int
-    extent: int
-    outer: int = 1
-    inner: int = 1
-
-    @property
-    def is_whole(self) -> bool:
-        return self.outer == self.inner == 1
-
-
-def _reshaped(place: Place, before: Sequence[int], after: Sequence[int]) -> Place | None:
-    if 0 in before:
-        return place if after[: place.axis + 1] == before[: place.axis + 1] else None
-    start, passed = math.prod(before[: place.axis]) * place.outer, 1
-    ones = [i for i, size in enumerate(after) if size == 1 and math.prod(after[:i]) == start]
-    if place.extent == 1 and ones:
-        return Place(ones[0], 1)
-    for axis, size in enumerate(after):
-        if start % passed == 0 and passed * size % (start * place.extent) == 0:
-            outer = start // passed
-            return Place(axis, place.extent, outer, size // (outer * place.extent))
-        passed *= size
-    return None
-
-
-def _permuted(call: Call, axis: int, rank: int) -> int:
-    name, (_, *given) = call.name, call.read("input", "a", "b", *"cdefghij").values()
-    given = [one for one in given if one is not None]
-    marker = numpy.empty([1 + (other == axis) for other in range(rank)])
-    if name in ("t", "T"):
-        return rank - 1 - axis
-    if name == "permute":
-        marker = marker.transpose(*given)
-    elif name in ("movedim", "moveaxis"):
-        marker = numpy.moveaxis(marker, *given)
-    else:
-        marker = marker.swapaxes(*(given or (-1, -2)))
-    return marker.shape.index(2)
 
 
 def _indexed(trace: Trace, event: Event, index: Any, axis: int, rank: int) -> int | None:
@@ -105,7 +62,7 @@ def _new_axis(trace: Trace, event: Event, position: int, axis: int, result: int)
     if not isinstance(call, Call):
         return axis if rank == new_rank else None
     if name in functions.PERMUTATIONS:
-        return _permuted(call, axis, rank)
+        return permutation(call, rank).index(axis)
     if name == "__getitem__":
         index = call.read("input", "index")["index"]
         if position == 0:
@@ -142,7 +99,7 @@ def followed(trace: Trace, event: Event, position: int, place: Place, result: in
     """Where a place in one input lies in one result. The event may have changed its extent."""
     before, after = trace.shape(event.inputs[position]), trace.shape(result)
     if event.name in functions.RESHAPES:
-        return _reshaped(place, before, after) if math.prod(before) == math.prod(after) else None
+        return reshaped(place, before, after) if math.prod(before) == math.prod(after) else None
     axis = _new_axis(trace, event, position, place.axis, result)
     if axis is None or axis >= len(after):
         return None

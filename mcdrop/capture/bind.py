@@ -274,8 +274,9 @@ class _Binder:
         recording, obstacle = None, finding.obstacle
         if recorder and not obstacle:
             recording = survey.recording_of(recorder, outputs.recorded, layouts, meanings)
-            if self._wishes.fused:
-                recording, obstacle = survey.for_kernel(recording, recorder, trace, finding.owners)
+            recording = survey.described(recording, recorder, trace, finding.owners)
+            if not survey.has_weight_layer(trace):
+                obstacle = "it has no Linear layer or 1×1 convolution"
         elif survey.may_be_reached(trace, outputs.values):
             added = ()
         unreached = [] if self._rates.allows_zero else survey.unreached(trace, outputs.values)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from ..core.layout import Layout
 from ..graph import functions
 from ..graph.graph import Drop
-from .axes import Place, data_positions, followed
+from ..graph.places import Place
+from .axes import data_positions, followed
 from .interceptor import Site
 from .trace import Event, Trace
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from ..core.meaning import Meaning, class_axis_of, output_of, softmax_axis
 from ..graph import functions
 from ..graph.call import Call
-from .axes import Place, data_positions, followed
+from ..graph.places import Place
+from .axes import data_positions, followed
 from .outputs import Choice
 from .trace import Event, Trace
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..core import private
 from ..core.layout import Layout
 from ..core.masks import Masks
+from ..core.meaning import result_dtype
 from ..graph import functions
 from ..graph.call import LITERALS
 from ..graph.graph import Graph, with_rate
@@ -111,7 +112,8 @@ def _is_same_sample(replayed: Tensor, real: Tensor, plain: Tensor) -> bool:
     if replayed.shape != real.shape or not real.numel():
         return replayed.shape == real.shape
     eps = torch.finfo(real.dtype).eps
-    real, rounding = real.to(replayed.dtype), min(64 * eps, eps**0.5)
+    real, replayed = (x.to(result_dtype(x.dtype)) for x in (real, replayed))
+    rounding = min(64 * eps, eps**0.5)
     effect, sizes = (x.nan_to_num(0, 0, 0).abs() for x in (real - plain, real))
     allowed = eps**0.5 * effect.max() + rounding * sizes.median()
     return torch.allclose(replayed, real, rtol=rounding, atol=float(allowed), equal_nan=True)

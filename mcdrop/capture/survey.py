@@ -1,5 +1,6 @@
 """What follows from a trace alone: how its sites are numbered, and what its outputs mean."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,7 @@ from ..core import private
 from ..core.layout import Layout
 from ..core.meaning import Meaning
 from ..graph import functions
-from ..graph.fuse import Blocked, Spec, fused, is_ordinary
-from ..graph.graph import Drop, Graph, Noise, pruned
+from ..graph.graph import Drop, Graph, Noise, Spec, pruned
 from .interceptor import Address, Insertion
 from .meanings import Lineage
 from .outputs import Choice
@@ -105,31 +105,21 @@ def recording_of(
     return Recording(*pruned(Graph(tuple(nodes), tuple(outputs), tuple(meanings))))
 
 
-def for_kernel(
+def described(
     recording: Recording, recorder: Recorder, trace: Trace, owners: Sequence[str]
-) -> tuple[Recording, str]:
-    """With its weight layers as a chain, or else as it was and with the reason."""
-    if not any(event.name in functions.WEIGHT_LAYERS for event in trace.events):
-        return recording, "it has no Linear layer or 1×1 convolution"
-    specs, events = dict[int, Spec](), dict[int, int]()
-    for index, one in enumerate(recording.constants(recorder)):
-        if isinstance(one, Tensor):
-            specs[~index] = Spec(
-                tuple(map(private.example_size, one.shape)), one.dtype, is_ordinary(one)
-            )
-        else:
-            specs[~index] = Spec((), None)
+) -> Recording:
+    """With what the trace knows of the graph's values."""
+    specs, labels = dict[int, Spec](), dict[int, str]()
     for node, event in zip(recorder.nodes, recorder.events):
-        if event is not None:
-            events[node.results[0]] = event
-            for result, value in zip(node.results, trace.events[event].results):
-                specs[result] = Spec(trace.shape(value), trace.values[value].dtype)
-    graph = fused(recording.graph, specs)
-    if not isinstance(graph, Blocked):
-        return recording._replace(graph=graph), ""
-    event = events.get(graph.node.results[0])
-    if event is None:
-        return recording, "it writes to a part of a sampled tensor"
-    what = trace.events[event].what
-    owner = f" in {owners[event]}" if event < len(owners) else ""
-    return recording, f"`{what.name if what else ''}`{owner} {graph.cause}"
+        for result, value in zip(
+            node.results, () if event is None else trace.events[event].results
+        ):
+            specs[result] = Spec(trace.shape(value), trace.values[value].dtype)
+            labels[result] = owners[event] if event is not None and event < len(owners) else ""
+    graph = dataclasses.replace(recording.graph, specs=specs, owners=labels)
+    return recording._replace(graph=graph)
+
+
+def has_weight_layer(trace: Trace) -> bool:
+    layers = functions.WEIGHT_LAYERS | functions.RECURRENT | functions.CELLS
+    return any(event.name in layers for event in trace.events)

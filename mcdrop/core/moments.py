@@ -46,9 +46,12 @@ class Request(NamedTuple):
         return results
 
 
+def chunk_elements(device: torch.device) -> int:
+    return CPU_CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
+
+
 def chunk_size(sample_elements: int, device: torch.device) -> int:
-    elements = CPU_CHUNK_ELEMENTS if device.type == "cpu" else GPU_CHUNK_ELEMENTS
-    return max(1, min(CHUNK_SAMPLES, elements // max(1, sample_elements)))
+    return max(1, min(CHUNK_SAMPLES, chunk_elements(device) // max(1, sample_elements)))
 
 
 def cut(samples: range, size: int) -> Iterable[range]:

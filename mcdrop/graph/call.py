@@ -86,9 +86,12 @@ class Call(NamedTuple):
         args = [_thaw(value, rest) for value in self.args]
         return args, {key: _thaw(value, rest) for key, value in self.kwargs}
 
-    def read(self, *names: str, **defaults: Any) -> dict[str, Any]:
-        """Its arguments by name, with an `Operand` for each operand. Further ones keep theirs."""
-        rest = map(Operand, range(1 << 30))
+    def read(self, *names: str, operands: Sequence[Any] = (), **defaults: Any) -> dict[str, Any]:
+        """Its arguments by name, by default with an `Operand` for each operand.
+
+        Further keyword arguments keep their names.
+        """
+        rest = iter(operands) if operands else map(Operand, range(1 << 30))
         args = [_thaw(value, rest) for value in self.args]
         given = {key: _thaw(value, rest) for key, value in self.kwargs}
         return dict.fromkeys(names) | defaults | dict(zip([*names, *defaults], args)) | given

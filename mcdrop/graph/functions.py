@@ -24,6 +24,24 @@ CASTS = frozenset(
 )
 JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "vstack", "column_stack"})
 
+# Each element of the result comes from the same element of the operands, once they are broadcast.
+ELEMENTWISE = frozenset(
+    {"add", "sub", "mul", "div", "pow", "true_divide", "rsub", "__rsub__", "__rdiv__", "__rpow__"}
+    | {"neg", "abs", "square", "sqrt", "rsqrt", "reciprocal", "exp", "expm1", "log", "log1p", "erf"}
+    | {"sin", "cos", "tanh", "sigmoid", "log_sigmoid", "softplus", "relu", "relu6", "leaky_relu"}
+    | {"elu", "selu", "celu", "gelu", "silu", "mish", "hardtanh", "hardsigmoid", "hardswish"}
+    | {"clamp", "clamp_min", "clamp_max", "maximum", "minimum", "lerp", "addcmul", "addcdiv"}
+    | {"where", "masked_fill", "gt", "ge", "lt", "le", "eq", "ne"}
+    | {"float", "double", "half", "bfloat16"}
+)
+REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "logsumexp"})
+POOLS = frozenset(
+    f"{adaptive}{kind}_pool{n}d"
+    for adaptive in ("", "adaptive_")
+    for kind in ("max", "avg")
+    for n in (1, 2, 3)
+)
+
 # Their integers are sizes or places, which change with the input's shape and mean nothing else.
 FACTORIES = frozenset({"zeros", "ones", "empty", "full", "arange", "eye"})
 TAKE_SIZES = FACTORIES | frozenset(

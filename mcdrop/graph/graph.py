@@ -3,14 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..core import private
 from ..core.autocast import Autocast
 from ..core.layout import Layout
 from ..core.meaning import Meaning
+from .batched import Along, Batched, ByExample
 from .call import Call
 from .chain import Chain
 
@@ -54,7 +57,7 @@ class Noise(NamedTuple):
     layout: Layout = Layout()
 
 
-Operation = Call | Write | Drop | Noise | Chain
+Operation = Call | Write | Drop | Noise | Chain | Batched
 
 
 class Node(NamedTuple):
@@ -68,16 +71,38 @@ class Node(NamedTuple):
 
     @property
     def call(self) -> Call | None:
-        operation = self.operation
-        call = operation.call if isinstance(operation, Write) else operation
-        return call if isinstance(call, Call) else None
+        return call_of(self.operation)
 
-    @property
-    def draws(self) -> bool:
-        operation = self.operation
-        return isinstance(operation, Drop | Noise) or (
-            isinstance(operation, Chain) and operation.has_dropout
-        )
+
+def call_of(operation: Operation | None) -> Call | None:
+    call = operation.call if isinstance(operation, Write | Along | ByExample) else operation
+    return call if isinstance(call, Call) else None
+
+
+def draws(operation: Operation) -> bool:
+    if isinstance(operation, Chain):
+        return operation.has_dropout
+    return (
+        operation.draws if isinstance(operation, Batched) else isinstance(operation, Drop | Noise)
+    )
+
+
+class Spec(NamedTuple):
+    """What rewrites need to know of one sample of a value."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+    """None for an operand that is no tensor."""
+    is_ordinary: bool = True
+    """A dense tensor, of no class that gives its values a meaning of its own."""
+
+    @staticmethod
+    def of(value: Any) -> "Spec":
+        if not isinstance(value, Tensor):
+            return Spec((), None)
+        is_dense = value.layout == torch.strided and not value.is_nested
+        shape = () if value.is_nested else tuple(map(private.example_size, value.shape))
+        return Spec(shape, value.dtype, is_dense and type(value) in private.ORDINARY_TENSORS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,6 +112,10 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
     meanings: tuple[Meaning, ...]
+    specs: Mapping[int, Spec] = dataclasses.field(default_factory=dict)
+    """Of the nodes' results, if the graph serves only the sizes that it was recorded at."""
+    owners: Mapping[int, str] = dataclasses.field(default_factory=dict)
+    """The modules that made those results, for messages."""
 
 
 def pruned(graph: Graph) -> tuple[Graph, list[int]]:

@@ -82,9 +82,13 @@ def way_to_batch(
         return _attention(operands, sampled)
     if name not in functions.RECURRENT | functions.CELLS:
         return vmapped
-    data = 3 if name.startswith("lstm") else 2
-    if any(sampled[data:]) or (name in functions.RECURRENT and not isinstance(call.args[3], bool)):
-        return one_by_one  # the weights differ between samples, or the sequences are packed
-    if name in functions.CELLS:
-        return _folded([0] * data)
-    return _folded([int(not call.args[8]), *[1] * (data - 1)])
+    axes = recurrent_batch_axes(call)
+    return one_by_one if not axes or any(sampled[len(axes) :]) else _folded(axes)
+
+
+def recurrent_batch_axes(call: Call) -> list[int]:
+    """Those of a layer's or a cell's input and of its states. None at all for packed sequences."""
+    states = 2 if call.name.startswith("lstm") else 1
+    if call.name in functions.CELLS:
+        return [0] * (1 + states)
+    return [int(not call.args[8]), *[1] * states] if isinstance(call.args[3], bool) else []

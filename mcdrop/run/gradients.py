@@ -12,7 +12,7 @@ from ..core.masks import Masks
 from ..core.meaning import result_dtype
 from ..core.moments import Request, Results
 from .plan import Plan
-from .replay import chain_in_torch, values_of
+from .replay import values_of
 
 
 def gradients_of(
@@ -39,7 +39,8 @@ def gradients_of(
         return [values[x] for x in varied]
 
     def draw(samples: range, *tensors: Tensor) -> list[Tensor]:
-        return replay.draw(shared | dict(zip(varied, tensors)), masks, samples)
+        outputs = replay.draw(shared | dict(zip(varied, tensors)), masks, samples)
+        return [meaning.to_sample(x) for x, meaning in zip(outputs, meanings)]
 
     # oneDNN's LSTM keeps what its backward needs only if this is on outside the transform too.
     with torch.enable_grad():
@@ -47,7 +48,7 @@ def gradients_of(
         shared = values_of(constants)
         shared.update(zip(varied, inputs))
         totals = [torch.zeros_like(x, dtype=result_dtype(x.dtype)) for x in inputs]
-        size = plan.chunk_size(shared, masks, chain_in_torch)[0]
+        size = plan.replay_chunk_size(constants)
         for samples in moments.cut(range(request.samples), size):
             values, pull = torch.func.vjp(functools.partial(draw, samples), *inputs)[:2]
             by_values = [

@@ -27,7 +27,7 @@ def tensor_obstacle(dtype: torch.dtype, device: torch.device) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _length_obstacle(chain: Chain) -> str:
+def length_obstacle(chain: Chain) -> str:
     names = [step.name for step in chain.steps]
     layers = sum(map(names.count, LAYERS))
     norms = names.count("layer_norm") + names.count("batch_norm")
@@ -44,7 +44,7 @@ def _length_obstacle(chain: Chain) -> str:
 
 def obstacle(chain: Chain, dtype: torch.dtype, device: torch.device) -> str:
     """Why the kernels cannot take the chain on such an input, or nothing if they can."""
-    return _length_obstacle(chain) or tensor_obstacle(dtype, device)
+    return length_obstacle(chain) or tensor_obstacle(dtype, device)
 
 
 def preferences(x: Tensor) -> Preferences:

@@ -11,14 +11,16 @@ from torch import Tensor
 from ..core import autocast, private
 from ..core.layout import Layout
 from ..core.masks import Masks
+from ..graph.batched import Batched, Chunk
 from ..graph.call import tensors_in
-from ..graph.chain import Chain, Step
-from ..graph.graph import Drop, Graph, Node, Noise, Write
+from ..graph.chain import Chain, Step, describe
+from ..graph.graph import Drop, Graph, Node, Noise, Spec, Write, draws
 from . import batching
 
 Values = dict[int | None, Any]
 """By number. A chain's missing tensor is None, and so is its number."""
 ChainRunner = Callable[[Chain, Sequence[Any], Masks, range], Tensor]
+_NO_CHUNK: Any = None
 
 
 def values_of(constants: Sequence[Any]) -> Values:
@@ -43,7 +45,7 @@ def _split_chains(graph: Graph) -> list[Node]:
     nodes = []
     for node in graph.nodes:
         chain = node.operation
-        if isinstance(chain, Chain) and chain.has_dropout and chain.steps[0].name != "dropout":
+        if isinstance(chain, Chain) and chain.has_dropout and chain.prefix_length():
             once, rest, count = chain.split()
             middle = 1 + max(value for one in graph.nodes for value in one.results)
             nodes.append(Node(once, node.inputs[: 1 + count], (middle,)))
@@ -52,10 +54,11 @@ def _split_chains(graph: Graph) -> list[Node]:
     return nodes
 
 
-def _context(node: Node) -> contextlib.ExitStack[Any]:
+def _context(node: Node) -> contextlib.AbstractContextManager[Any]:
+    if not node.detached:
+        return autocast.as_in(node.autocast)
     stack = contextlib.ExitStack[Any]()
-    if node.detached:
-        stack.enter_context(torch.no_grad())
+    stack.enter_context(torch.no_grad())
     stack.enter_context(autocast.as_in(node.autocast))
     return stack
 
@@ -74,12 +77,14 @@ def _plainly(node: Node, operands: list[Any]) -> list[Tensor]:
     with _context(node):
         if isinstance(operation, Chain):
             return [operation.run(operands[0], operands[1:])]
+        if isinstance(operation, Batched):
+            return operation.run(operands, [False] * len(operands), _NO_CHUNK)
         if isinstance(operation, Drop | Noise | Write):
             operands = [operands[0].clone(), *operands[1:]]
         return operands if node.call is None else _compute(node)(*operands)
 
 
-def _after_plain_run(nodes: Sequence[Node], values: Values) -> Values:
+def after_plain_run(nodes: Sequence[Node], values: Values) -> Values:
     for node in nodes:
         values.update(zip(node.results, _plainly(node, [values[x] for x in node.inputs])))
     return values
@@ -90,7 +95,7 @@ class Replay:
         self.graph, self._sampled = graph, set[int]()
         self.once, self.nodes = list[Node](), list[Node]()
         for node in _split_chains(graph):
-            if node.draws or not self._sampled.isdisjoint(node.inputs):
+            if draws(node.operation) or not self._sampled.isdisjoint(node.inputs):
                 self._sampled.update(node.results)
                 self.nodes.append(node)
             else:
@@ -99,17 +104,39 @@ class Replay:
         self._done_after = [list[int]() for _ in self.nodes]
         for value in self._sampled.difference(graph.outputs):
             self._done_after[last[value]].append(value)
+        self._own = [[x in self._sampled for x in node.inputs] for node in self.nodes]
+        """For each node, which of its operands are sampled."""
         self._unbatched: set[int] = set()
         """The nodes that vmap has refused."""
 
     def start(self, constants: Sequence[Any]) -> Values:
         """The values that all samples share."""
-        return _after_plain_run(self.once, values_of(constants))
+        return after_plain_run(self.once, values_of(constants))
 
     def plain(self, constants: Sequence[Any]) -> list[Tensor]:
         """The outputs without dropout, for their shapes."""
-        values = _after_plain_run(self.nodes, self.start(constants))
+        values = after_plain_run(self.nodes, self.start(constants))
         return [values[output] for output in self.graph.outputs]
+
+    def specs(self, constants: Sequence[Any]) -> dict[int, Spec]:
+        """Of all the nodes' results, from a run without dropout."""
+        values, specs = values_of(constants), dict[int, Spec]()
+        last = {x: node for node in self.graph.nodes for x in node.inputs}
+        for node in self.graph.nodes:
+            operation, operands = node.operation, [values[x] for x in node.inputs]
+            if isinstance(operation, Chain):  # which knows its shape without being run
+                x, *tensors = [None if one is None else describe(one) for one in operands]
+                width = operation.widths(x, tensors)[-1]  # type: ignore[arg-type]
+                results = [
+                    operands[0].new_zeros(operation.layout.with_units(operands[0].shape, width))
+                ]
+            else:
+                results = _plainly(node, operands)
+            values.update(zip(node.results, results))
+            specs.update(zip(node.results, map(Spec.of, results)))
+            for done in {x for x in node.inputs if x is not None and last[x] is node}:
+                del values[done]
+        return specs
 
     def draw(
         self,
@@ -117,14 +144,15 @@ class Replay:
         masks: Masks,
         samples: range,
         run_chain: ChainRunner = chain_in_torch,
-        sizes: list[int] | None = None,
     ) -> list[Tensor]:
-        """Those samples of each output. `sizes` collects the elements of every value."""
-        values, alive = dict(shared), set[int]()
+        """Those samples of each output, as the module would return them."""
+        values, alive, chunk = dict(shared), set[int](), Chunk(masks, samples)
         for index, node in enumerate(self.nodes):
             operation, operands = node.operation, [values[x] for x in node.inputs]
             with _context(node):
-                if isinstance(operation, Chain):
+                if isinstance(operation, Batched):
+                    results = operation.run(operands, self._own[index], chunk)
+                elif isinstance(operation, Chain):
                     results = [
                         run_chain(operation, operands, masks.on(operands[0].device), samples)
                     ]
@@ -137,18 +165,12 @@ class Replay:
                     results = self._batched(index, operands, len(samples))
             values.update(zip(node.results, results))
             alive.update(node.results)
-            if sizes is not None:
-                sizes += [result.numel() for result in results]
             for value in self._done_after[index]:
                 del values[value]
                 alive.remove(value)
         return [
-            meaning.to_sample(
-                values[x]
-                if x in self._sampled
-                else values[x].expand(len(samples), *values[x].shape)
-            )
-            for x, meaning in zip(self.graph.outputs, self.graph.meanings)
+            values[x] if x in self._sampled else values[x].expand(len(samples), *values[x].shape)
+            for x in self.graph.outputs
         ]
 
     def _drawn(
@@ -183,7 +205,7 @@ class Replay:
     def _batched(self, index: int, operands: list[Any], count: int) -> list[Tensor]:
         node = self.nodes[index]
         assert node.call is not None
-        compute, sampled = _compute(node), [x in self._sampled for x in node.inputs]
+        compute, sampled = _compute(node), list(self._own[index])
         sampled[0] |= isinstance(node.operation, Write)
         is_empty = any(isinstance(x, Tensor) and not x.numel() for x in operands)
         if count == 1 or is_empty or index in self._unbatched:

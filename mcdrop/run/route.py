@@ -14,6 +14,7 @@ from ..graph.graph import Graph, with_rate
 from . import ops
 from .gradients import gradients_of
 from .plan import plan_for
+from .program import Program
 
 
 class Route(Protocol):
@@ -63,6 +64,13 @@ class GraphRoute(NamedTuple):
     ) -> Sequence[Tensor | None]:
         plan = plan_for(self.graph, self.fused)
         return gradients_of(plan, tensors, wanted, masks, request, results, grads)
+
+    def program(self, shared_masks: bool, request: Request) -> Program:
+        return plan_for(self.graph, self.fused).program(self.tensors, shared_masks, request)
+
+    def obstacle(self, shared_masks: bool, request: Request) -> str:
+        """Why some weight layer does not run in the kernels."""
+        return plan_for(self.graph, self.fused).obstacle(self.tensors, shared_masks, request)
 
     def at_rate(self, rate: float) -> "GraphRoute":
         return self._replace(graph=with_rate(self.graph, rate))

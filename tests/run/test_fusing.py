@@ -28,6 +28,8 @@ FORWARDS = {
     "keywords": lambda m, x: m.b(functional.elu(input=m.drop(x), alpha=0.5)),
     "in place": lambda m, x: m.b(functional.leaky_relu_(m.drop(m.a(x.mul_(2))), 0.3)),
     "an alias": updated_through_an_alias,
+    "a residual": lambda m, x: m.b(m.a(y := m.drop(x)) + y),
+    "two heads": lambda m, x: torch.cat([m.b(y := m.drop(x)), m.a(y)], -1),
     "a temperature": lambda m, x: m.b(m.drop(x)) / 1.5,
     "pooled positions": lambda m, x: m.b(m.drop(x)).softmax(-1).amax(1),
     "reshaped": lambda m, x: (y := m.b(m.drop(x))).view(y.size(0), -1),
@@ -167,7 +169,7 @@ def test_norms_are_live():
         (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1), nn.Linear(8, 2)), "Linear '2'"),
         (nn.Sequential(nn.Dropout(), nn.LayerNorm([3, 8]), nn.Linear(8, 2)), "LayerNorm '1'"),
         (nn.Sequential(nn.Dropout(), nn.Softmax(1), nn.Linear(8, 2)), "Softmax '1'"),
-        (Custom(lambda m, x: m.b(m.a(y := m.drop(x)) + y)), "`add`"),
+        (Custom(lambda m, x: m.b(m.a(y := m.drop(x)) * y)), "`mul`"),
         (nn.Dropout(), "no Linear"),
     ],
 )

@@ -1,0 +1,28 @@
+"""Exact rewrites of a graph, for one shape of input. They change only how its values round."""
+
+from .canonical import canonical
+from .chains import chains
+from .channels import channel_masks_as_products, late_channel_masks
+from .endings import without_endings
+from .joins import split_at_joins
+from .needed import only_what_is_needed
+from .shares import convolutions_by_shares
+from .siblings import joined_siblings
+from .upsampling import folded_upsampling
+from .views import fewer_views
+
+# These leave a graph whose rows can still be followed, so that it can be cut into tiles.
+BEFORE_TILES = (canonical, fewer_views, without_endings)
+# In this order. `canonical` returns to take the calls that those before it have made.
+WITHIN_A_TILE = (
+    only_what_is_needed,
+    late_channel_masks,
+    split_at_joins,
+    convolutions_by_shares,
+    folded_upsampling,
+    channel_masks_as_products,
+    joined_siblings,
+    canonical,
+    fewer_views,
+    chains,
+)

@@ -1,0 +1,59 @@
+"""Channel dropout multiplies each channel by one number, so it can change places with much."""
+
+import torch
+
+from ...graph import functions
+from ...graph.batched import Along, ByExample
+from ...graph.draft import Draft, DraftNode, Value
+from ...graph.graph import Drop
+from .canonical import is_plain
+
+
+def channel_drop(value: Value) -> Drop | None:
+    """The channel dropout on `[examples, channels, ...]` that made it, if one did."""
+    drop = value.operation
+    fits = isinstance(drop, Drop) and drop.mask_axes == 2 and not drop.alpha
+    return drop if fits and len(value.shape) > 2 and is_plain(value.maker) else None  # type: ignore[return-value, arg-type]
+
+
+def scales_of(draft: Draft, dropped: Value) -> Value:
+    """What that dropout multiplies by, as `[examples, channels]`."""
+    drop, shape = channel_drop(dropped), dropped.shape[:2]
+    assert drop is not None
+    return draft.add(drop._replace(mask_axes=None), [draft.ones(shape, dropped.dtype)], shape)
+
+
+def _commutes(node: DraftNode) -> bool:
+    """Whether it takes each channel by itself, and scaling one by c ≥ 0 scales its result by c."""
+    operation, name = node.operation, node.name
+    if len(node.inputs) > 1 or not isinstance(operation, Along | ByExample):
+        return False
+    if name == "pad":
+        return not node.read("input", "pad", "mode", value=None)["value"]
+    if name in ("mean", "sum", "amax", "amin") and isinstance(operation, Along):
+        return min(operation.mixed) >= 2 - operation.rank
+    return name in functions.POOLS | {"relu", "leaky_relu", "interpolate"}
+
+
+def late_channel_masks(draft: Draft) -> None:
+    """What comes before the mask instead then runs once, or leaves the mask less to multiply."""
+    for node in draft.sampled_nodes():
+        dropped = node.inputs[0] if node.inputs else None
+        if dropped is None or not (drop := channel_drop(dropped)) or not _commutes(node):
+            continue
+        x, shape = dropped.maker.inputs[0], node.result.shape
+        if not x.is_sampled or (dropped.only_user and node.result.size <= x.size):
+            assert node.operation is not None
+            moved = draft.add(node.operation, [x], shape)
+            draft.replace(node.result, draft.add(drop, [moved], shape))
+
+
+def channel_masks_as_products(draft: Draft) -> None:
+    """One pass, where a dropout takes two."""
+    for node in draft.sampled_nodes():
+        if channel_drop(node.result):
+            x = node.inputs[0]
+            scales = draft.reshape(
+                scales_of(draft, node.result), *x.shape[:2], *[1] * (len(x.shape) - 2)
+            )
+            draft.replace(node.result, draft.call(torch.mul, x, scales))

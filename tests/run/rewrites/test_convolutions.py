@@ -1,0 +1,141 @@
+import pytest
+import torch
+from rewriting import Function, names, rewritten
+from torch import nn
+from torch.nn import functional
+
+from mcdrop.run.rewrites import shares
+from mcdrop.run.rewrites.channels import channel_masks_as_products, late_channel_masks
+from mcdrop.run.rewrites.joins import split_at_joins
+from mcdrop.run.rewrites.upsampling import folded_upsampling
+
+each_rank = pytest.mark.parametrize("axes", [1, 2, 3])
+
+
+def maps(axes, channels=6):
+    return torch.randn(3, channels, *[9, 8, 7][:axes])
+
+
+def layer(name, axes, *args, **kwargs):
+    return getattr(nn, f"{name}{axes}d")(*args, **kwargs)
+
+
+@each_rank
+def test_what_commutes_with_a_channel_mask_runs_once(axes):
+    parts = [layer("MaxPool", axes, 2), nn.LeakyReLU(0.1), nn.Upsample(scale_factor=1.5)]
+    parts += [layer("ZeroPad", axes, 1), layer("AvgPool", axes, 2)]
+    module = nn.Sequential(layer("Dropout", axes, 0.4), *parts)
+    assert names(rewritten(module, maps(axes), late_channel_masks)) == ["Drop"]
+
+
+@pytest.mark.parametrize(
+    "after",
+    [nn.GELU(), nn.ConstantPad2d(1, 0.5), nn.GroupNorm(2, 6), Function(lambda _, x: x.mean(1))],
+    ids=["gelu", "padding with a constant", "norm", "mean of channels"],
+)
+def test_the_rest_stays_after_it(after):
+    draft = rewritten(nn.Sequential(nn.Dropout2d(), after), maps(2), late_channel_masks)
+    assert names(draft)[0] == "Drop"
+    assert len(names(draft)) > 1
+
+
+def test_a_mask_moves_to_the_smaller_of_two_sampled_tensors():
+    parts = nn.Dropout(), nn.Dropout2d(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2)
+    draft = rewritten(nn.Sequential(*parts), maps(2), late_channel_masks, channel_masks_as_products)
+    assert [name for name in names(draft) if name not in ("Drop", "View")] == [
+        "max_pool2d",
+        "mul",
+        "interpolate",
+    ]
+
+
+def test_nan_survives_a_late_mask():
+    x = maps(2)
+    x[0, :, 0, 0] = torch.nan
+    rewritten(nn.Sequential(nn.Dropout2d(), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(6, 4, 3)), x)
+
+
+@each_rank
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"padding": "same", "bias": False}, {"stride": 2, "padding": 2, "dilation": 2}],
+    ids=str,
+)
+def test_shares(axes, settings, monkeypatch):
+    monkeypatch.setattr(shares, "CALLS_COST", 0)
+    module = nn.Sequential(layer("Dropout", axes), layer("Conv", axes, 6, 5, 3, **settings))
+    draft = rewritten(module, maps(axes), shares.convolutions_by_shares)
+    assert "SumOfShares" in names(draft)
+
+
+@pytest.mark.parametrize(
+    ("convolution", "side", "samples"),
+    [
+        (nn.Conv2d(32, 32, 3), 32, 2),
+        (nn.Conv2d(32, 32, 1), 32, 100),
+        (nn.Conv2d(32, 32, 3, groups=2), 32, 100),
+        (nn.Conv2d(32, 64, 3), 72, 100),
+    ],
+    ids=["few samples", "no window", "groups", "too large"],
+)
+def test_shares_are_taken_only_where_they_pay(convolution, side, samples):
+    module, x = nn.Sequential(nn.Dropout2d(), convolution), torch.randn(1, 32, side, side)
+    assert "conv2d" in names(rewritten(module, x, shares.convolutions_by_shares, samples=samples))
+
+
+@each_rank
+@pytest.mark.parametrize(
+    ("size", "padding", "factor"), [(3, 1, 2), (3, 0, 4), (4, 3, 2), (5, 2, 2)]
+)
+def test_upsampling_folds_into_a_convolution(axes, size, padding, factor):
+    convolution = layer("Conv", axes, 2, 3, size, padding=padding)
+    module = nn.Sequential(nn.Dropout(), nn.Upsample(scale_factor=factor), convolution)
+    draft = rewritten(module, maps(axes, 2), folded_upsampling)
+    assert names(draft) == ["Drop", f"conv_transpose{axes}d"]
+
+
+@pytest.mark.parametrize(
+    ("upsample", "convolution"),
+    [
+        (nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(6, 3, 3)),
+        (nn.Upsample(scale_factor=2.1), nn.Conv2d(6, 3, 3)),
+        (nn.Upsample((19, 16)), nn.Conv2d(6, 3, 3)),
+        (nn.Upsample(scale_factor=2), nn.Conv2d(6, 3, 3, stride=2)),
+        (nn.Upsample(scale_factor=2), nn.Conv2d(6, 3, 3, padding=3)),
+    ],
+    ids=str,
+)
+def test_other_upsampling_stays(upsample, convolution):
+    module = nn.Sequential(nn.Dropout(), upsample, convolution)
+    assert "interpolate" in names(rewritten(module, maps(2), folded_upsampling))
+
+
+@pytest.mark.parametrize(
+    ("weights", "x", "axis"),
+    [(nn.Conv2d(18, 4, 3, padding=1), maps(2), 1), (nn.Linear(120, 4), torch.randn(3, 40), -1)],
+    ids=["convolution", "linear"],
+)
+def test_the_share_of_a_skip_runs_once(weights, x, axis):
+    module = Function(lambda m, x: m.a(torch.cat([x.exp(), m.drop(x), x], axis)), a=weights)
+    draft = rewritten(module, x, split_at_joins)
+    assert len(names(draft)) == 3
+    assert "Concatenate" not in names(draft)
+
+
+def test_a_join_of_positions_is_not_split():
+    module = Function(lambda m, x: m.a(torch.cat([m.drop(x), x], 2)), a=nn.Conv2d(6, 4, 3))
+    assert "Concatenate" in names(rewritten(module, maps(2), split_at_joins))
+
+
+def test_all_rewrites_together_on_a_decoder():
+    def forward(m, x):
+        low = functional.dropout2d(functional.max_pool2d(x, 4), 0.5, m.training)
+        for conv, skip in ((m.a, functional.max_pool2d(x, 2)), (m.b, x)):
+            joined = torch.cat([functional.interpolate(low, scale_factor=2), skip], 1)
+            low = functional.dropout2d(conv(joined).relu(), 0.5, m.training)
+        return low
+
+    module = Function(forward, a=nn.Conv2d(16, 8, 3, padding=1), b=nn.Conv2d(16, 8, 3, padding=1))
+    found = names(rewritten(module, torch.randn(2, 8, 32, 32)))
+    assert {"SumOfShares", "conv_transpose2d"} <= set(found)
+    assert not {"conv2d", "Concatenate", "interpolate"} & set(found)
