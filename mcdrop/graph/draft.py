@@ -37,7 +37,7 @@ class Value:
 
     @property
     def operation(self) -> Operation | None:
-        return self.maker and self.maker.operation
+        return self.maker.operation if self.maker else None
 
     @property
     def only_user(self) -> "DraftNode | None":

@@ -60,7 +60,7 @@ class Plan:
     def kernel_obstacle(self, constants: Sequence[Any]) -> str:
         """Why the kernels cannot take these tensors, or a chain that the graph came with."""
         x = _first_tensor(constants)
-        lengths = [kernel.length_obstacle(node.operation) for node in self._chains]  # type: ignore[arg-type]
+        lengths = [kernel.length_obstacle(node.operation) for node in self._chains]
         dtype = x.dtype if x.is_floating_point() else torch.float32
         return next(filter(None, lengths), "") or kernel.tensor_obstacle(dtype, x.device)
 

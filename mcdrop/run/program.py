@@ -12,12 +12,13 @@ from ..core.masks import Masks, check_rows
 from ..core.meaning import Meaning
 from ..core.moments import Request, Results
 from ..graph import functions
-from ..graph.batched import Batched, Narrow, Product, View
+from ..graph.batched import Along, Batched, Narrow, Product, View
 from ..graph.chain import Chain
 from ..graph.draft import Draft, DraftNode
 from ..graph.graph import Drop
 from . import kernel, rewrites, tiles
 from .replay import Replay, chain_in_torch
+from .summary import summarise
 from .whole import Whole
 
 # On a CPU, a chunk may be as large as the weights that it has to read, up to this many elements.
@@ -70,8 +71,10 @@ def _outsider(draft: Draft) -> str:
         if node in needed:
             needed.update(x.maker for x in node.inputs if x and x.maker)
     for node in nodes:
-        is_cast = node.name == "to"
-        if node in needed and not is_cast and not isinstance(node.operation, Chain | View | Narrow):
+        # A linear layer stays with torch only where that is faster.
+        is_welcome = isinstance(node.operation, Along) and node.name in ("to", "linear")
+        is_welcome |= isinstance(node.operation, Chain | View | Narrow)
+        if node in needed and not is_welcome:
             return f"`{_label(node, True)}`{f' in {node.owner}' * bool(node.owner)} is in the way"
     return ""
 
@@ -100,11 +103,10 @@ class _Chunks:
     def _drawn(self, constants: Sequence[Any], masks: Masks) -> Iterator[list[Tensor]]:
         shared = self.replay.start(constants)
         for samples in moments.cut(range(self._samples), self.size):
-            outputs = self.replay.draw(shared, masks, samples, self._run_chain)
-            yield [one.to_sample(x) for x, one in zip(outputs, self.replay.graph.meanings)]
+            yield self.replay.draw(shared, masks, samples, self._run_chain)
 
     def run(self, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
-        return moments.summarise(self._drawn(constants, masks), self.replay.graph.meanings, request)
+        return summarise(self._drawn(constants, masks), self.replay.graph.meanings, request)
 
     def describe(self) -> str:
         counts = collections.Counter(self._labels)

@@ -166,7 +166,6 @@ def test_norms_are_live():
         (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1, stride=2)), "Conv1d '1'"),
         (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1, padding=1)), "Conv1d '1'"),
         (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 6, 1, groups=3)), "Conv1d '1'"),
-        (nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1), nn.Linear(8, 2)), "Linear '2'"),
         (nn.Sequential(nn.Dropout(), nn.LayerNorm([3, 8]), nn.Linear(8, 2)), "LayerNorm '1'"),
         (nn.Sequential(nn.Dropout(), nn.Softmax(1), nn.Linear(8, 2)), "Softmax '1'"),
         (Custom(lambda m, x: m.b(m.a(y := m.drop(x)) * y)), "`mul`"),
@@ -180,6 +179,13 @@ def test_what_is_not_a_chain_is_named_once_and_still_right(module, message):
     assert not head.fused
     is_convolution = any(isinstance(layer, nn.Conv1d) for layer in module.modules())
     assert_samples(head, x, module, -2 if is_convolution else -1)
+
+
+def test_layers_on_different_axes():
+    module = nn.Sequential(nn.Dropout(), nn.Conv1d(3, 4, 1), nn.Linear(8, 2))
+    head = FusedMCHead(module, output="identity")
+    assert_samples(head, torch.randn(5, 3, 8), module, -2)
+    assert head.fused
 
 
 def test_an_eval_only_softmax_is_kept():
