@@ -26,6 +26,8 @@ class Collector:
     """For each call of a head, the head's key and its prediction. With `visit`, what that
     returned and the plain output take the prediction's place.
     """
+    returned: Any = None
+    """By the model."""
 
 
 class _Active(threading.local):

@@ -34,7 +34,7 @@ def collect(
         )
     outer, active.collector = active.collector, collector
     try:
-        model(*args, **kwargs)
+        collector.returned = model(*args, **kwargs)
     finally:
         active.collector = outer
     if not collector.found:

@@ -135,7 +135,7 @@ def regression_band(
 
 
 def accuracy_coverage(
-    confidence: Any, correct: Any, *, label: str | None = None, ax: Axes | None = None
+    confidence: Any, correct: Any, *, label: Any = None, ax: Axes | None = None
 ) -> Axes:
     """Accuracy on the most confident examples. Call it again on the same axes to compare."""
     coverage, accuracy = metrics.accuracy_coverage(confidence, correct)
@@ -153,17 +153,19 @@ def reliability(
     bins: int = 15,
     *,
     class_axis: int = 1,
-    label: str | None = None,
+    ignore_index: int | None = None,
+    label: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Accuracy against confidence, with a dot for each bin whose area grows with its share."""
-    found = metrics.reliability(probabilities, targets, bins, class_axis=class_axis)
+    found = metrics.reliability(
+        probabilities, targets, bins, class_axis=class_axis, ignore_index=ignore_index
+    )
     confidence, accuracy, share = (field.numpy() for field in found)
     ax = _axes(ax)
     ax.plot([0, 1], [0, 1], ":", color="0.6", linewidth=1, zorder=1)
-    (line,) = ax.plot(
-        confidence, accuracy, label=f"{label + ', ' if label else ''}ECE {found.error:.1%}"
-    )
+    name = "" if label in (None, "") else f"{label}, "
+    (line,) = ax.plot(confidence, accuracy, label=f"{name}ECE {found.error:.1%}")
     ax.scatter(confidence, accuracy, 6 + 300 * share, color=line.get_color(), clip_on=False)
     ax.set(xlim=(0, 1), ylim=(0, 1), xlabel="confidence", ylabel="accuracy")
     _finish_curves(ax)

@@ -1,8 +1,11 @@
 """The statistics of a head's samples."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from .core import private
 
 
 class Prediction(NamedTuple):
@@ -23,3 +26,51 @@ class Prediction(NamedTuple):
     """The entropy of E in nats. None for identity."""
     mutual_information: Tensor | None = None
     """That entropy less the samples' mean entropy (BALD). None for identity."""
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        """The values that it has beside its six fields, by name."""
+        return {}
+
+    @property
+    def aleatoric_std(self) -> Tensor | None:
+        """For "gaussian", the root of the samples' mean variance: the noise in the targets."""
+        return self.extras.get("aleatoric_std")
+
+    @property
+    def indices(self) -> Tensor | None:
+        """From `predict_dataset`, each row's index in the data set, where it has one."""
+        return self.extras.get("indices")
+
+    def extended(self, **extras: Tensor) -> "Prediction":
+        """A copy that has these values too."""
+        result = ExtendedPrediction(*self)
+        result._extras = {**self.extras, **extras}
+        return result
+
+
+class ExtendedPrediction(Prediction):
+    """A prediction with extras. Stored files name this class and `_extras`."""
+
+    _extras: dict[str, Tensor]
+    # torch would take a class with `_make` for a plain named tuple, and rebuild it without extras.
+    _make = None  # type: ignore[assignment]
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        return self._extras
+
+    def _replace(self, **fields: Any) -> Prediction:  # type: ignore[override]
+        return Prediction(*self)._replace(**fields).extended(**self._extras)
+
+
+def _flatten(prediction: Prediction) -> tuple[list[Any], list[str]]:
+    return [*prediction, *prediction.extras.values()], list(prediction.extras)
+
+
+def _unflatten(values: Iterable[Any], names: list[str]) -> Prediction:
+    values, count = list(values), len(Prediction._fields)
+    return Prediction(*values[:count]).extended(**dict(zip(names, values[count:])))
+
+
+private.register_container(ExtendedPrediction, _flatten, _unflatten)

@@ -62,6 +62,11 @@ def test_reliability(ax):
     assert ax.get_legend().get_texts()[0].get_text() == f"{AWKWARD}, ECE 25.0%"
 
 
+def test_a_number_as_a_label(ax):
+    plot.reliability([0.25, 0.75], [0, 1], label=0, ax=ax)
+    assert ax.get_legend().get_texts()[0].get_text() == "0, ECE 25.0%"
+
+
 def test_bad_input(ax):
     with pytest.raises(ValueError, match="names has 1 entries"):
         plot.top_classes(prediction_of([[0.5, 0.5]], [[0.0, 0.0]]), names=["a"], ax=ax)

@@ -4,7 +4,7 @@ import os
 import sys
 
 import torch
-from test_dataset import Stream, make_data, make_model
+from test_dataset import Stream, Watchful, make_data, make_model
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -15,6 +15,7 @@ torch.manual_seed(rank)
 got = {"no group yet": mcdrop.predict_dataset(model, DataLoader(data, 4), seed=1)}
 got["unseeded"] = mcdrop.predict_dataset(model, DataLoader(data, 100))
 got["stream"] = mcdrop.predict_dataset(model, DataLoader(Stream(data), 5), seed=1)
+got["subclass"] = mcdrop.predict_dataset(model, Watchful(data, 3, shuffle=True), seed=1)
 shared = nn.parallel.DistributedDataParallel(model)
 padded = DataLoader(data, 3, sampler=DistributedSampler(data))
 got["padded"] = mcdrop.predict_dataset(shared.eval(), padded, seed=1)

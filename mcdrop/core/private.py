@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _module
+from torch.utils import _pytree
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -167,6 +169,21 @@ def without_dispatch_to_modes(function: Any) -> Callable[..., Any]:
 
 
 # Transforms and tracers
+
+
+def register_container(
+    kind: type, flatten: Callable[[Any], tuple[list[Any], Any]], unflatten: Callable[..., Any]
+) -> None:
+    """Lets `tree_map_only`, vmap and export take the class apart and put it together."""
+
+    def with_keys(value: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(value)
+        return [(_pytree.SequenceKey(i), leaf) for i, leaf in enumerate(leaves)], context
+
+    name = f"{kind.__module__}.{kind.__name__}"
+    _pytree.register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys
+    )
 
 
 def is_transforming() -> bool:

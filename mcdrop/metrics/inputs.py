@@ -8,14 +8,33 @@ import numpy
 import torch
 from torch import Tensor
 
+from ..core.checks import checked_integer
+from ..prediction import Prediction
+
+
+def _as_tensor(name: str, values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    if isinstance(values, tuple | list) and values and not isinstance(values[0], Real):
+        entries = [_as_tensor(name, entry) for entry in values]
+        if len({entry.shape for entry in entries}) > 1:
+            raise ValueError(f"{name} holds entries of different shapes")
+        return torch.stack(entries)
+    try:
+        array = numpy.array(values)
+        is_ready = array.dtype.kind in "biuf" and array.dtype.isnative
+        return torch.from_numpy(array if is_ready else array.astype(object).astype(float))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must hold only numbers, but: {error}") from None
+
 
 def checked(name: str, values: Any) -> Tensor:
     """As a tensor on the CPU, with at least one value, and all of them finite."""
-    if isinstance(values, tuple) and hasattr(values, "optimistic"):
+    if isinstance(values, Prediction):
         raise TypeError(f"{name} is a whole Prediction; pass one of its fields, such as .mean")
-    if not isinstance(values, Tensor):
-        values = torch.from_numpy(numpy.array(values))
-    tensor: Tensor = values.detach().cpu()
+    tensor = _as_tensor(name, values)
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):  # which torch cannot compare
+        tensor = tensor.long()
     if tensor.numel() == 0:
         raise ValueError(f"{name} is empty")
     if not tensor.isfinite().all():
@@ -49,14 +68,34 @@ def classes_last(name: str, scores: Any, class_axis: int, spare_axes: int = 0) -
     return tensor.movedim(class_axis % rank + spare_axes, -1)
 
 
-def class_indices(targets: Any, scores: Tensor) -> Tensor:
-    """For scores with their classes last."""
-    tensor, classes = matched("targets", targets, scores.shape[:-1]), scores.shape[-1]
-    indices = tensor.long()
-    wrong = (indices != tensor) | (indices < 0) | (indices >= classes)
+def counted(targets: Tensor, ignore_index: int | None) -> Tensor:
+    """Whether each target counts."""
+    if ignore_index is None:
+        return torch.ones_like(targets, dtype=torch.bool)
+    ignored = checked_integer("ignore_index", ignore_index, -(1 << 53), 1 << 53)
+    return targets.double() != ignored  # in uint8, −100 would be 156
+
+
+def without_ignored(
+    values: Tensor, targets: Any, shape: torch.Size, ignore_index: int | None
+) -> tuple[Tensor, Tensor]:
+    """The values and the targets, which have this shape. With an `ignore_index` both are flat."""
+    own = matched("targets", targets, shape)
+    if ignore_index is None:
+        return values, own
+    kept = counted(own, ignore_index)
+    if not kept.any():
+        raise ValueError(f"targets holds nothing but the ignore_index, {ignore_index}")
+    return values[kept], own[kept]
+
+
+def class_indices(targets: Tensor, classes: int) -> Tensor:
+    indices = targets.long()
+    wrong = (indices != targets) | (indices < 0) | (indices >= classes)
     if wrong.any():
         raise ValueError(
-            f"targets holds {tensor[wrong][0].item()}; expected classes 0 to {classes - 1}"
+            f"targets holds {targets[wrong][0].item()}; expected classes 0 to {classes - 1}, or an "
+            "ignore_index for what is to be left out"
         )
     return indices
 

@@ -5,6 +5,7 @@ import math
 import numpy
 import pytest
 import scipy.stats
+import sklearn.calibration
 import sklearn.metrics
 import torch
 from torch import nn
@@ -89,6 +90,44 @@ def test_calibration():
     )
 
 
+@pytest.mark.parametrize("bins", [10, 20])
+def test_a_confidence_on_a_bins_edge_goes_where_scikit_learn_puts_it(bins):
+    scores, targets = torch.randint(21, (300,)).double() / 20, torch.randint(2, (300,))
+    expected = sklearn.calibration.calibration_curve(targets, scores, n_bins=bins)[0]
+    assert metrics.reliability(scores, targets, bins).accuracy.numpy() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("ignored", "dtype"), [(-100, torch.int64), (255, torch.uint8)])
+def test_ignored_targets_are_left_out(ignored, dtype):
+    scores, kept = torch.rand(6, 3, 10).softmax(1), torch.rand(6, 10) < 0.6
+    classes = torch.randint(3, (6, 10))
+    labels = torch.rand(6, 3, 10).round()
+    for function, targets, mask in [
+        (metrics.top_k_error, classes, kept),
+        (metrics.calibration_error, classes, kept),
+        (metrics.calibration_error, labels, kept[:, None]),
+        (metrics.mean_average_precision, labels, kept[:, None]),
+    ]:
+        expected = function(
+            *(t.movedim(1, -1)[kept] if t.dim() == 3 else t[kept] for t in (scores, targets))
+        )
+        got = function(scores, targets.where(mask, ignored).to(dtype), ignore_index=ignored)
+        assert got == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("scores", "targets"),
+    [
+        (numpy.eye(3), numpy.arange(3, dtype="uint16")),
+        (list(torch.eye(3, requires_grad=True)), [0, 1, 2]),
+        (numpy.eye(3).astype(object), [0, 1, 2]),  # as from a pandas frame of nullable floats
+        (numpy.eye(3, dtype=">f4")[::-1], (2, 1, 0)),
+    ],
+)
+def test_ordinary_containers(scores, targets):
+    assert metrics.top_k_error(scores, targets) == 0
+
+
 def test_variation_ratio():
     votes = nn.functional.one_hot(torch.tensor([[0, 2], [0, 1], [0, 2], [0, 0]]))
     assert metrics.variation_ratio(votes).tolist() == [0, 0.5]
@@ -121,9 +160,25 @@ def test_the_permutation_test_on_real_numbers(pairs, scale):
     assert got == pytest.approx(expected, abs=4 * math.sqrt(expected / 50_000))
 
 
+@pytest.mark.parametrize("rest", [numpy.ones(14), numpy.linspace(0.5, 1, 100)])
+def test_one_outlier_does_not_defeat_the_permutation_test(rest):
+    first = numpy.r_[1e7, rest]  # only two patterns of signs reach its sum
+    assert metrics.permutation_test(first, numpy.zeros_like(first)) < 0.001
+
+
+def test_sums_that_tie_but_for_rounding_count():
+    tenths = torch.tensor([1, 2, -3, 4, 5, 7])
+    exact = metrics.permutation_test(tenths, 0 * tenths)
+    assert metrics.permutation_test(tenths / 10, 0 * tenths) == pytest.approx(exact, abs=0.004)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: metrics.top_k_error([[1, 2], [3]], [0, 1]), "scores holds entries of different"),
+        (lambda: metrics.top_k_error([[1, 2]], ["cat"]), "targets must hold only numbers"),
+        (lambda: metrics.top_k_error([[1, 2]], [-100]), "holds -100.* ignore_index"),
+        (lambda: metrics.top_k_error([[1, 2]], [255], ignore_index=255), "nothing but"),
         (lambda: metrics.top_k_error(torch.rand(3, 4), [0, 1]), r"targets has shape \(2,\)"),
         (lambda: metrics.top_k_error(torch.rand(2, 4), [0, 4]), "targets holds 4"),
         (lambda: metrics.top_k_error(torch.rand(2, 4), [0, 0.5]), "targets holds 0.5"),

@@ -116,3 +116,37 @@ def test_the_tables_plain_row_is_the_plain_networks_precision():
     table = mcdrop.metrics.table(net, loader, samples=2, p=0.1, output="sigmoid", progress=False)
     expected = average_precision_score(targets, net(x * 40).detach())
     assert table[0].values["mAP"] == pytest.approx(expected, abs=0.01)
+
+
+class After(nn.Module):
+    def __init__(self, output, function):
+        super().__init__()
+        self.head = mcdrop.FusedMCHead(network()[1], output=output)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self.head(x))
+
+
+@pytest.mark.parametrize(
+    ("output", "harmless", "harmful", "targets"),
+    [
+        ("identity", torch.clone, lambda y: y * 10 + 50, torch.zeros(20, 7)),
+        ("softmax", lambda y: y.softmax(1), lambda y: y + torch.arange(7), torch.zeros(20)),
+        ("sigmoid", lambda y: y.sigmoid() * torch.arange(7), torch.neg, torch.ones(20, 7)),
+    ],
+)
+def test_a_model_that_changes_its_heads_scores_is_refused(output, harmless, harmful, targets):
+    x = torch.randn(20, 16)
+    assert len(table_of(After(output, harmless).eval(), x, targets, samples=2, p=0.1)) == 4
+    with pytest.raises(ValueError, match="wrap the whole model"):
+        table_of(After(output, harmful).eval(), x, targets, samples=2, p=0.1)
+
+
+def test_ignored_tokens_and_picked_inputs():
+    model, x, targets = network(), torch.randn(70, 5, 6), torch.randint(7, (70, 5))
+    targets[torch.rand(70, 5) < 0.5] = -100
+    settings = {"output": "softmax", "samples": 2, "p": 0.1, "ignore_index": -100}
+    plain = table_of(model, targets, x, inputs=1, **settings)[0]
+    wrong = (model(x).argmax(-1) != targets)[targets >= 0]
+    assert plain.values["top-1 error"] == pytest.approx(wrong.double().mean())

@@ -3,7 +3,7 @@
 import pytest
 from torch import distributed
 
-from mcdrop import dataset
+from mcdrop.data import ranks
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,7 @@ def test_the_group_that_gathers(tmp_path, monkeypatch, backends, is_default):
     monkeypatch.setattr(distributed, "all_gather_object", lambda *given: used.append(given[2]))
     distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
     try:
-        dataset._gathered(1, 2), dataset._gathered(2, 2)
+        ranks.gathered(1, 2), ranks.gathered(2, 2)
         assert used[0] is used[1]
         assert (used[0] is distributed.group.WORLD) == is_default
         assert distributed.get_backend(used[0]) == "gloo"
