@@ -141,16 +141,19 @@ PYBIND11_MODULE(_native, module) {
   stage.def("steps_cpu", &run_steps_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
   stage.def("moments_cpu", &run_moments_on_cpu, "threads"_a, "instruction_set"_a);
 
+  py::class_<cpu::Dropout>(module, "Dropout")
+      .def(py::init(&make_dropout), "site"_a, "rate"_a, "seed"_a, "first_sample"_a, "row_offset"_a,
+           "shared_masks"_a);
   py::class_<cpu::Recurrence>(module, "Recurrence")
       .def(py::init(&make_recurrence), "cell"_a, "reverse"_a, "samples"_a, "rows"_a, "steps"_a,
-           "inputs"_a, "width"_a, "input"_a, "weights"_a, "initial"_a, "final"_a, "output"_a)
+           "inputs"_a, "width"_a, "input"_a, "weights"_a, "initial"_a, "final"_a, "output"_a,
+           "places"_a, "dropout"_a)
       .def("run_cpu", &run_sequences_on_cpu<&cpu::Sequences::recur, cpu::Recurrence>, "threads"_a,
            "instruction_set"_a);
   py::class_<cpu::Attention>(module, "Attention")
       .def(py::init(&make_attention), "batch"_a, "queries"_a, "keys"_a, "key_width"_a,
            "value_width"_a, "scale"_a, "query"_a, "key"_a, "bias"_a, "value"_a, "output"_a,
-           "places"_a, "site"_a, "rate"_a, "seed"_a, "first_sample"_a, "row_offset"_a,
-           "shared_masks"_a)
+           "places"_a, "dropout"_a)
       .def("run_cpu", &run_sequences_on_cpu<&cpu::Sequences::attend, cpu::Attention>, "threads"_a,
            "instruction_set"_a);
 

@@ -29,13 +29,22 @@ inline int checked_width(const char* what, int64_t width) {
   return int(width);
 }
 
+inline cpu::Dropout make_dropout(int64_t site, double rate, int64_t seed, int64_t first_sample,
+                                 int64_t row_offset, bool shared_masks) {
+  require_within("the first sample", first_sample, 0, kMaxSamples);
+  require_within("row_offset", row_offset, 0, kCounterValues - 1);
+  return {make_site(site, rate), uint64_t(seed), uint32_t(first_sample), uint32_t(row_offset),
+          shared_masks};
+}
+
 // `weights` are weight_ih, weight_hh, bias_ih and bias_hh, with zero for a missing one.
 inline cpu::Recurrence make_recurrence(std::string_view cell, bool reverse, int64_t samples,
                                        int64_t rows, int64_t steps, int64_t inputs, int64_t width,
                                        StridedRequest<3> input, std::array<Address, 4> weights,
                                        std::array<StridedRequest<2>, 2> initial,
                                        std::array<StridedRequest<2>, 2> final,
-                                       StridedRequest<3> output) {
+                                       StridedRequest<3> output, StridedRequest<2> places,
+                                       const std::optional<cpu::Dropout>& dropout) {
   require_within("samples", samples, 1, kMaxSamples);
   require_within("the number of rows", rows, 1, kCounterValues);
   require_within("the number of steps", steps, 1, kCounterValues);
@@ -50,6 +59,14 @@ inline cpu::Recurrence make_recurrence(std::string_view cell, bool reverse, int6
   job.bias_ih = weight(2), job.bias_hh = weight(3);
   assign(job.input, input);
   assign(job.output, output);
+  if (dropout) {
+    if (!places || !job.weight_ih || (samples > 1 && job.input.strides[0] != 0)) {
+      throw std::invalid_argument(
+          "a recurrence's dropout needs places, weight_ih, and an input that all samples share");
+    }
+    assign(job.places, places);
+    job.dropout = *dropout;
+  }
   for (int state = 0; state < 2; ++state) {
     assign(job.initial[state], initial[state]);
     assign(job.final[state], final[state]);
@@ -63,10 +80,7 @@ inline cpu::Attention make_attention(std::array<int64_t, 3> batch, int64_t queri
                                      StridedRequest<4> query, StridedRequest<4> key,
                                      StridedRequest<4> bias, StridedRequest<4> value,
                                      StridedRequest<4> output, StridedRequest<4> places,
-                                     int64_t site, double rate, int64_t seed, int64_t first_sample,
-                                     int64_t row_offset, bool shared_masks) {
-  require_within("the first sample", first_sample, 0, kMaxSamples);
-  require_within("row_offset", row_offset, 0, kCounterValues - 1);
+                                     const cpu::Dropout& dropout) {
   for (const int64_t size : batch) require_within("an axis of the batch", size, 1, kCounterValues);
   cpu::Attention job{};
   job.samples = batch[0], job.rows = batch[1], job.heads = batch[2];
@@ -81,10 +95,7 @@ inline cpu::Attention make_attention(std::array<int64_t, 3> batch, int64_t queri
   assign(job.value, value);
   assign(job.output, output);
   assign(job.places, places);
-  job.site = make_site(site, rate);
-  job.seed = uint64_t(seed);
-  job.first_sample = uint32_t(first_sample), job.row_offset = uint32_t(row_offset);
-  job.shared_masks = shared_masks;
+  job.dropout = dropout;
   return job;
 }
 

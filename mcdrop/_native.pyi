@@ -97,6 +97,17 @@ class MaskJob:
 
 _Strided = tuple[int, Sequence[int]] | None
 
+class Dropout:
+    def __init__(
+        self,
+        site: int,
+        rate: float,
+        seed: int,
+        first_sample: int,
+        row_offset: int,
+        shared_masks: bool,
+    ) -> None: ...
+
 class Recurrence:
     def __init__(
         self,
@@ -112,6 +123,8 @@ class Recurrence:
         initial: Sequence[_Strided],
         final: Sequence[_Strided],
         output: _Strided,
+        places: _Strided,
+        dropout: Dropout | None,
     ) -> None: ...
     def run_cpu(self, threads: int, instruction_set: int) -> None: ...
 
@@ -130,11 +143,6 @@ class Attention:
         value: _Strided,
         output: _Strided,
         places: _Strided,
-        site: int,
-        rate: float,
-        seed: int,
-        first_sample: int,
-        row_offset: int,
-        shared_masks: bool,
+        dropout: Dropout,
     ) -> None: ...
     def run_cpu(self, threads: int, instruction_set: int) -> None: ...

@@ -25,6 +25,26 @@ struct Strided {
   }
 };
 
+// Its masks are for vectors of units, each at a *place*: a row and a position in the mask rule.
+struct Dropout {
+  Site site;
+  uint64_t seed;
+  uint32_t first_sample, row_offset;
+  bool shared_masks;  // whether all rows take the masks of row 0
+
+  MCDROP_INLINE float scale() const {
+    return float(kDrawLevels) / float(kDrawLevels - site.threshold);
+  }
+
+  // One mask word of `width` units. `who` counts from the job's first sample and row.
+  template <class Math, class Word = typename Math::Word>
+  MCDROP_INLINE Word draw(Identity<Word> who, int width, int word) const {
+    who.sample += first_sample;
+    who.row = shared_masks ? Word{} : who.row + row_offset;
+    return keep_bits<Math>(seed, site, who, width, word, Word{} + unit_bits(width, word));
+  }
+};
+
 enum class Cell : uint8_t { lstm, gru, rnn_tanh, rnn_relu };
 
 // One direction of one recurrent layer. Weights, biases and gates are in torch's order.
@@ -40,6 +60,9 @@ struct Recurrence {
   Strided<const float, 2> initial[2];
   Strided<float, 2> final[2];
   Strided<float, 3> output;  // [sample][row][step], or null
+  // [row][step], or null. With these, all samples share the input, and `dropout` acts on it.
+  Strided<const uint32_t, 2> places;
+  Dropout dropout;
 };
 
 // softmax(scale * query . key + bias), with dropout, times the values. The first three axes of each
@@ -51,12 +74,8 @@ struct Attention {
   // Without a query and a key, `bias` is the result of the softmax. With them it may be null.
   Strided<const float, 4> query, key, bias, value;
   Strided<float, 4> output;
-  // In the mask rule, the keys are the units. `places` has each query's row and position.
-  Strided<const uint32_t, 4> places;
-  Site site;
-  uint64_t seed;
-  uint32_t first_sample, row_offset;
-  bool shared_masks;  // whether all rows take the masks of row 0
+  Strided<const uint32_t, 4> places;  // of the queries. The keys are the units.
+  Dropout dropout;
 };
 
 struct Sequences {

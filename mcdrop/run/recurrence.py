@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.native import _native
+from .inner_dropout import Dropout
 from .strided import Addresses
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -35,12 +36,14 @@ def recur(
     final: Sequence[Tensor],
     output: Tensor | None = None,
     reverse: bool = False,
+    dropout: Dropout | None = None,
     instruction_set: int = 0,
 ) -> None:
     """Fills the `final` states, `[samples, rows, width]`, and `[samples, rows, steps, width]` of
     `output`.
 
     `x` broadcasts to `[samples, rows, steps, inputs]`, and the `initial` states to the final ones.
+    `dropout` acts on an `x` that all samples share, and its places are `[rows, steps, 2]`.
     """
     if not len(initial) == len(final) == state_count(cell):
         raise ValueError(f"{cell} has {state_count(cell)} states, before and after")
@@ -65,5 +68,7 @@ def recur(
         initial=[addresses.read(state, samples, rows, width) for state in (*initial, *missing)],
         final=[addresses.written(state, samples, rows, width) for state in (*final, *missing)],
         output=addresses.written(output, samples, rows, steps, width),
+        places=dropout and addresses.read(dropout.places, rows, steps, 2, dtype=torch.int32),
+        dropout=dropout and dropout.native(),
     )
     job.run_cpu(torch.get_num_threads(), instruction_set)

@@ -24,5 +24,5 @@ def test_ragged_jobs(build, need, tmp_path):
     source = TESTS / "native/run_sequences.cpp"
     execute(*compiler, *FLAGS, "-fopenmp", f"-I{SOURCES}", source, "-o", program)
     errors = [float(line) for line in execute(*runner, program).splitlines()]
-    assert len(errors) == 53
+    assert len(errors) == 45
     assert all(error < 5e-6 for error in errors)

@@ -29,36 +29,57 @@ double dot(const float* a, const double* b, int count) {
   return sum;
 }
 
+constexpr Dropout kDropout{{2, kDrawLevels / 4}, 9, 0, 0, false};
+
+double mask_factor(uint32_t sample, const uint32_t* place, int width, int unit) {
+  const Identity<Words> who{splat(sample), splat(place[0]), splat(place[1])};
+  const Words word =
+      keep_bits<Math>(kDropout.seed, kDropout.site, who, width, unit / kWordUnits, ~Words{});
+  return (word[0] >> unit % kWordUnits & 1) / 0.75;
+}
+
+std::vector<uint32_t> random_places(int count) {
+  std::vector<uint32_t> places(2 * count);
+  for (uint32_t& place : places) place = up_to(100);
+  return places;
+}
+
 // A result that is NaN makes the error NaN for good.
 void compare(double& error, double got, double expected) {
   if (!(std::abs(got - expected) <= error) && error == error) error = std::abs(got - expected);
 }
 
-double recurrence_error(Cell cell, int rows, int width) {
+double recurrence_error(Cell cell, int form, int samples, int width) {
   const int steps = up_to(4), gates = cell == Cell::lstm ? 4 : cell == Cell::gru ? 3 : 1;
-  const bool takes_products = up_to(2) == 1;
-  const int sums = gates * width, inputs = takes_products ? sums : up_to(20);
-  const auto x = normal(rows * steps * inputs), bias = normal(sums), initial = normal(rows * width);
-  const auto of_input = normal(sums * inputs, 0.2f), of_hidden = normal(sums * width, 0.05f);
-  std::vector<float> output(rows * steps * width), hidden(rows * width), cells(rows * width);
+  const bool takes_products = form == 0, drops = form == 1;
+  const int sums = gates * width, inputs = takes_products ? sums : up_to(40);
+  const auto places = random_places(steps);
+  const auto x = normal(samples * steps * inputs), bias = normal(sums),
+             initial = normal(samples * width);
+  const auto of_input = normal(sums * inputs, 0.1f), of_hidden = normal(sums * width, 0.05f);
+  std::vector<float> output(samples * steps * width), hidden(samples * width),
+      cells(samples * width);
   Recurrence job{};
   job.cell = cell, job.reverse = up_to(2) == 1;
-  job.samples = 1, job.rows = rows, job.steps = steps, job.inputs = inputs, job.width = width;
-  job.input = {x.data(), {0, steps * inputs, inputs}};
+  job.samples = samples, job.rows = 1, job.steps = steps, job.inputs = inputs, job.width = width;
+  job.input = {x.data(), {drops ? 0 : steps * inputs, 0, inputs}};
+  if (drops) job.places = {places.data(), {0, 2}}, job.dropout = kDropout;
   job.weight_ih = takes_products ? nullptr : of_input.data();
   job.weight_hh = of_hidden.data(), job.bias_hh = bias.data();
-  job.initial[0] = job.initial[1] = {initial.data(), {0, width}};
-  job.final[0] = {hidden.data(), {0, width}}, job.final[1] = {cells.data(), {0, width}};
-  job.output = {output.data(), {0, steps * width, width}};
+  job.initial[0] = job.initial[1] = {initial.data(), {width, 0}};
+  job.final[0] = {hidden.data(), {width, 0}}, job.final[1] = {cells.data(), {width, 0}};
+  job.output = {output.data(), {steps * width, 0, width}};
   if (baseline_sequences.recur(job, 3) != Outcome::done) return NAN;
 
   double error = 0;
-  for (int row = 0; row < rows; ++row) {
-    std::vector<double> h(initial.begin() + row * width, initial.begin() + (row + 1) * width);
+  for (int sample = 0; sample < samples; ++sample) {
+    std::vector<double> h(initial.begin() + sample * width, initial.begin() + (sample + 1) * width);
     std::vector<double> c = h, a(sums), b(sums);
     for (int turn = 0; turn < steps; ++turn) {
       const int step = job.reverse ? steps - 1 - turn : turn;
-      const std::vector<double> in(job.input.at(0, row, step), job.input.at(0, row, step + 1));
+      std::vector<double> in(job.input.at(sample, 0, step), job.input.at(sample, 0, step + 1));
+      for (int i = 0; drops && i < inputs; ++i)
+        in[i] *= mask_factor(sample, &places[2 * step], inputs, i);
       for (int i = 0; i < sums; ++i) {
         a[i] = takes_products ? in[i] : dot(&of_input[i * inputs], in.data(), inputs);
         b[i] = dot(&of_hidden[i * width], h.data(), width) + bias[i];
@@ -75,12 +96,12 @@ double recurrence_error(Cell cell, int rows, int width) {
         } else {
           h[i] = cell == Cell::rnn_tanh ? std::tanh(sum(0)) : std::max(sum(0), 0.0);
         }
-        compare(error, job.output.at(0, row, step)[i], h[i]);
+        compare(error, job.output.at(sample, 0, step)[i], h[i]);
       }
     }
     for (int i = 0; i < width; ++i) {
-      compare(error, hidden[row * width + i], h[i]);
-      if (cell == Cell::lstm) compare(error, cells[row * width + i], c[i]);
+      compare(error, hidden[sample * width + i], h[i]);
+      if (cell == Cell::lstm) compare(error, cells[sample * width + i], c[i]);
     }
   }
   return error;
@@ -91,12 +112,11 @@ double attention_error() {
   const auto query = normal(queries * width), key = normal(keys * width);
   const auto bias = normal(queries * keys), value = normal(keys * units);
   std::vector<float> output(queries * units);
-  std::vector<uint32_t> places(2 * queries);
-  for (uint32_t& place : places) place = up_to(100);
+  const auto places = random_places(queries);
   Attention job{};
   job.samples = job.rows = job.heads = 1;
   job.queries = queries, job.keys = keys, job.key_width = width, job.value_width = units;
-  job.scale = 0.25f, job.site = {2, kDrawLevels / 4}, job.seed = 9;
+  job.scale = 0.25f, job.dropout = kDropout;
   job.query = {query.data(), {0, 0, 0, width}}, job.key = {key.data(), {0, 0, 0, width}};
   job.bias = {bias.data(), {0, 0, 0, keys}}, job.value = {value.data(), {0, 0, 0, units}};
   job.output = {output.data(), {0, 0, 0, units}}, job.places = {places.data(), {0, 0, 0, 2}};
@@ -105,15 +125,13 @@ double attention_error() {
   double error = 0;
   for (int q = 0; q < queries; ++q) {
     const std::vector<double> own(job.query.at(0, 0, 0, q), job.query.at(0, 0, 0, q + 1));
-    const Identity<Words> who{Words{}, splat(places[2 * q]), splat(places[2 * q + 1])};
     std::vector<double> sums(units);
     double total = 0;
     for (int k = 0; k < keys; ++k) {
       const double weight =
           std::exp(dot(&key[k * width], own.data(), width) / 4 + bias[q * keys + k]);
-      const Words word = keep_bits<Math>(job.seed, job.site, who, keys, k / kWordUnits, ~Words{});
-      const bool is_kept = word[0] >> k % kWordUnits & 1;
-      for (int i = 0; i < units; ++i) sums[i] += is_kept * weight / 0.75 * value[k * units + i];
+      const double factor = mask_factor(0, &places[2 * q], keys, k);
+      for (int i = 0; i < units; ++i) sums[i] += factor * weight * value[k * units + i];
       total += weight;
     }
     for (int i = 0; i < units; ++i) compare(error, output[q * units + i], sums[i] / total);
@@ -123,8 +141,8 @@ double attention_error() {
 
 int main() {
   for (const Cell cell : {Cell::lstm, Cell::gru, Cell::rnn_tanh, Cell::rnn_relu}) {
-    for (int i = 0; i < 8; ++i) printf("%g\n", recurrence_error(cell, up_to(60), up_to(40)));
+    for (int i = 0; i < 6; ++i) printf("%g\n", recurrence_error(cell, i % 3, up_to(60), up_to(40)));
   }
-  printf("%g\n", recurrence_error(Cell::lstm, 11, 203));  // the threads split its units
+  printf("%g\n", recurrence_error(Cell::lstm, 1, 11, 203));  // the threads split its units
   for (int i = 0; i < 20; ++i) printf("%g\n", attention_error());
 }

@@ -10,7 +10,8 @@ from mcdrop import _native
 from mcdrop.core.layout import Layout
 from mcdrop.core.masks import Masks, rounded
 from mcdrop.graph.graph import Drop
-from mcdrop.run.attention import Scores, attend, query_places
+from mcdrop.run.attention import Scores, attend
+from mcdrop.run.inner_dropout import Dropout, places_of
 
 FIRST_SAMPLE = 3
 DROP, MASKS = Drop(rounded(0.3), 5), Masks(torch.tensor(-7), by_rule=True)
@@ -27,8 +28,8 @@ def problem(samples, rows, heads, queries, keys, key_width, value_width):
 def in_kernel(weights, value, shape, drop=DROP, masks=MASKS, instruction_set=0):
     """`shape` is that of all samples' weights."""
     output = torch.full((*shape[:-1], value.shape[-1] + 2), torch.nan)
-    places = query_places(drop.layout, shape[1:])
-    attend(weights, value, drop, places, masks, FIRST_SAMPLE, output[..., :-2], instruction_set)
+    dropout = Dropout(drop, places_of(drop.layout, shape[1:]), masks, FIRST_SAMPLE)
+    attend(weights, value, dropout, output[..., :-2], instruction_set)
     assert output[..., -2:].isnan().all()
     return output[..., :-2]
 

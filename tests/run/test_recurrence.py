@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 from sequences import assert_as_accurate, scattered, threads
 
 from mcdrop import _native
+from mcdrop.core.layout import Layout
+from mcdrop.core.masks import Masks
+from mcdrop.graph.graph import Drop
+from mcdrop.run.inner_dropout import Dropout, places_of
 from mcdrop.run.recurrence import GATES, Weights, recur, state_count
+
+MASKS = Masks(torch.tensor(11), by_rule=True)
 
 
 def problem(cell, samples, rows, steps, inputs, width, biased=True):
@@ -65,14 +71,50 @@ def test_ragged_shapes(cell, sizes, flags, instruction_set):
     )
 
 
-@pytest.mark.parametrize("cell", GATES)
-@pytest.mark.parametrize("sizes", [(30, 7, 9, 5, 33), (10, 2, 5, 200, 300)], ids=["many", "wide"])
-def test_threads_do_not_change_the_bits(cell, sizes):
+def assert_drops(cell, x, weights, initial, layout, masks, **options):
+    shape, drop = initial[0].shape, Drop(0.25, 4, layout=layout)
+    dropout = Dropout(drop, places_of(layout, x.shape), masks, 3)
+    got = in_kernel(cell, x, weights, initial, shape, dropout=dropout, **options)
+    keep = masks.keep(drop.site, drop.rate, range(3, 3 + shape[0]), x.shape, layout)
+    dropped, reverse = x.double() * keep / 0.75, options.get("reverse")
+    assert_as_accurate(
+        got, lambda dtype: in_torch(cell, dropped, weights, initial, shape, dtype, reverse)
+    )
+    return got
+
+
+@settings(max_examples=50)
+@given(
+    cell=st.sampled_from(list(GATES)),
+    sizes=st.tuples(*(st.integers(1, most) for most in (140, 3, 4, 75, 30))),
+    layout=st.sampled_from([Layout(), Layout(row_axis=1), Layout(None, has_examples=False)]),
+    masks=st.builds(MASKS._replace, row_offset=st.sampled_from([0, 9]), shared=st.booleans()),
+    reverse=st.booleans(),
+    instruction_set=st.integers(0, len(_native.INSTRUCTION_SETS) - 1),
+)
+def test_dropout_on_a_shared_input(cell, sizes, layout, masks, reverse, instruction_set):
     x, weights, initial = problem(cell, *sizes)
-    results = []
+    options = {"reverse": reverse, "instruction_set": instruction_set}
+    assert_drops(cell, x[0], weights, initial, layout, masks, **options)
+
+
+def test_an_infinite_input_is_nan_only_where_it_is_dropped():
+    x, weights, initial = problem("lstm", 40, 2, 3, 7, 9)
+    x[0, 1, 1, 5] = torch.inf
+    spoilt = assert_drops("lstm", x[0], weights, initial, Layout(), MASKS).isnan().any(-1)
+    assert 0 < spoilt[:, 1, -1].sum() < 20
+
+
+@pytest.mark.parametrize("cell", GATES)
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("sizes", [(30, 7, 9, 5, 33), (10, 2, 5, 200, 300)], ids=["many", "wide"])
+def test_threads_do_not_change_the_bits(cell, drops, sizes):
+    x, weights, initial = problem(cell, *sizes)
+    dropout = Dropout(Drop(0.5), places_of(Layout(), x.shape[1:]), MASKS, 0) if drops else None
+    x, results = x[0] if drops else x, []
     for count in (1, 2, 3):
         with threads(count):
-            results.append(in_kernel(cell, x, weights, initial, initial[0].shape))
+            results.append(in_kernel(cell, x, weights, initial, initial[0].shape, dropout=dropout))
     assert all(torch.equal(result, results[0]) for result in results)
 
 
@@ -114,5 +156,8 @@ def test_tensors_that_do_not_fit_are_refused():
         recur("gru", x, weights._replace(weight_ih=None), initial, final)
     with pytest.raises(ValueError, match="room for"):
         recur("gru", x, weights, initial, final, torch.empty(2, 3, 3, 6))
+    dropout = Dropout(Drop(0.5), places_of(Layout(), x.shape[1:]), MASKS, 0)
+    with pytest.raises(ValueError, match="all samples share"):
+        recur("gru", x, weights, initial, final, dropout=dropout)
     with pytest.raises(ValueError, match="2 states"):
         recur("lstm", x, weights, initial, final)

@@ -88,18 +88,14 @@ class Queries {
   // Also divides by the totals. A dropped weight is multiplied by zero, so NaN stays, as in torch.
   void drop(Floats* weights, const Floats* totals) const {
     [[maybe_unused]] const FlushSubnormals flush;
-    const float scale = float(kDrawLevels) / float(kDrawLevels - job_.site.threshold);
     Floats places[2 * Vectors];
     read(job_.places, 2, places);
     for (int vector = 0; vector < Vectors; ++vector) {
-      const Identity<Words> who{
-          splat(job_.first_sample + uint32_t(sample_)),
-          job_.shared_masks ? Words{} : Words(places[vector]) + job_.row_offset,
-          Words(places[Vectors + vector])};
-      const Words factor = Words(scale / totals[vector]);
+      const Identity<Words> who{splat(uint32_t(sample_)), Words(places[vector]),
+                                Words(places[Vectors + vector])};
+      const Words factor = Words(job_.dropout.scale() / totals[vector]);
       for (int word = 0; word * kWordUnits < job_.keys; ++word) {
-        Words keep = keep_bits<Math>(job_.seed, job_.site, who, job_.keys, word,
-                                     splat(unit_bits(job_.keys, word)));
+        Words keep = job_.dropout.draw<Math>(who, job_.keys, word);
         const int last = least(job_.keys, (word + 1) * kWordUnits);
         for (int key = word * kWordUnits; key < last; ++key, keep >>= 1) {
           weights[key * Vectors + vector] *= Floats(factor & -(keep & 1));

@@ -13,11 +13,13 @@
 #include "../sequences.h"
 #include "../transpose.h"
 #include "panel.h"
+#include "subsets.h"
 
 namespace mcdrop::cpu {
 namespace {
 
-constexpr int kBlockInstances = 48;
+// The most in a block. One that shares tables of subsets is as large as it can be.
+constexpr int kBlockInstances = 128, kDenseBlockInstances = 48;
 
 // Far below zero it stays at e^-88, which is too small to show in a state.
 MCDROP_INLINE Floats gate(Floats x) { return 1.0f / (1.0f + Math::exp(-x)); }
@@ -35,19 +37,24 @@ class RecurrentLayer {
         slices_(ceil_div(job.width, kSliceUnits)),
         inputs_(job.weight_ih ? job.inputs : 0),
         // An odd number of cache lines, so that a block's rows spread over all sets of the cache.
-        row_floats_((ceil_div(slices_ * kSliceUnits + inputs_, 16) | 1) * 16),
+        row_floats_((ceil_div(slices_ * kSliceUnits + (has_dropout() ? 0 : inputs_), 16) | 1) * 16),
         instances_(job.samples * job.rows) {
     // In vector operations. Less work would not repay a thread's start, or its share of a barrier.
     constexpr int64_t kWorthThread = 1 << 16, kWorthBarrier = 1 << 15;
     const int64_t step_work = instances_ * slices_ * kVectors * (job.width + inputs_ + 30);
     threads_ =
         int(greatest<int64_t>(1, least<int64_t>(threads, step_work * job.steps / kWorthThread)));
+    const int most = has_dropout() ? kBlockInstances : kDenseBlockInstances;
     // A thread with few instances would wait for the weights, so they split the units instead.
-    const bool together = instances_ < threads_ * (kBlockInstances / 2) && slices_ >= threads_ &&
+    const bool together = instances_ < threads_ * (most / 2) && slices_ >= threads_ &&
                           step_work >= threads_ * kWorthBarrier;
     team_ = together ? threads_ : 1;
     const int64_t teams = threads_ / team_;
-    blocks_ = least(instances_, round_up(ceil_div<int64_t>(instances_, kBlockInstances), teams));
+    // The instances of a block with dropout are samples of one row.
+    group_ = has_dropout() ? job.samples : instances_;
+    const int64_t groups = instances_ / group_;
+    const int64_t parts = round_up(ceil_div<int64_t>(group_, most), ceil_div(teams, groups));
+    blocks_ = groups * least(group_, parts);
   }
 
   Outcome run() {
@@ -83,7 +90,8 @@ class RecurrentLayer {
     // [instance][row_floats_]: the hidden state, and then the step's input if it has weights. A
     // step reads one of these and writes the other.
     float* hidden[2];
-    Floats* cells;  // [slice][instance]
+    Floats* cells;       // [slice][instance]
+    uint32_t* masks[2];  // [word][instance], in turns like `hidden`
   };
 
   struct Own {
@@ -93,7 +101,9 @@ class RecurrentLayer {
     Own(Arena& arena, const RecurrentLayer& layer)
         : states{{arena.take<float>(int64_t(kBlockInstances) * layer.row_floats_),
                   arena.take<float>(int64_t(kBlockInstances) * layer.row_floats_)},
-                 arena.take<Floats>(int64_t(kBlockInstances) * layer.slices_)},
+                 arena.take<Floats>(int64_t(kBlockInstances) * layer.slices_),
+                 {arena.take<uint32_t>(layer.mask_words() * kBlockInstances),
+                  arena.take<uint32_t>(layer.mask_words() * kBlockInstances)}},
           input_sums(arena.take<Floats>(kBlockInstances * kVectors)),
           hidden_sums(arena.take<Floats>(kBlockInstances * kVectors)) {}
   };
@@ -104,6 +114,9 @@ class RecurrentLayer {
     const float* inputs[kBlockInstances];  // at step 0
     float* outputs[kBlockInstances];
   };
+
+  bool has_dropout() const { return job_.places.data != nullptr; }
+  int mask_words() const { return has_dropout() ? ceil_div(inputs_, kWordUnits) : 0; }
 
   // A slice's weights are [term][kVectors]: those of the hidden state, of the input, and two
   // biases.
@@ -144,18 +157,20 @@ class RecurrentLayer {
   int64_t step_at(int64_t turn) const { return job_.reverse ? job_.steps - 1 - turn : turn; }
 
   void run_block(const Own& own, int64_t index) const {
-    const int64_t size = instances_ / blocks_, longer = instances_ % blocks_;
-    const int64_t first = index * size + least(index, longer);
+    const int64_t parts = blocks_ / (instances_ / group_), part = index % parts;
+    const int64_t size = group_ / parts, longer = group_ % parts;
+    const int64_t first = index / parts * group_ + part * size + least(part, longer);
     Block block;
-    block.size = int(size + (index < longer));
+    block.size = int(size + (part < longer));
     for (int i = 0; i < block.size; ++i) {
-      const int64_t sample = (first + i) / job_.rows, row = (first + i) % job_.rows;
+      const int64_t sample = (first + i) % job_.samples, row = (first + i) / job_.samples;
       block.samples[i] = sample, block.rows[i] = row;
       block.inputs[i] = job_.input.at(sample, row);
       block.outputs[i] = job_.output.data ? job_.output.at(sample, row) : nullptr;
     }
     const Team team{team_};
     team.each_small(block.size, [&](int i) { start(own.states, block, i); });
+    team.each_small(slices_, [&](int slice) { prepare_input(own.states, block, 0, slice); });
     for (int64_t turn = 0; turn < job_.steps; ++turn) {
       // The barrier that ends this keeps a thread from reading a state that is half written.
       team.each_small(slices_, [&](int slice) { step(own, block, turn, slice); });
@@ -163,10 +178,28 @@ class RecurrentLayer {
     team.each_small(block.size, [&](int i) { finish(own.states, block, i); });
   }
 
-  void copy_input(const States& states, const Block& block, int64_t turn, int i) const {
-    const float* from = block.inputs[i] + step_at(turn) * job_.input.strides[2];
-    float* to = states.hidden[turn % 2] + int64_t(i) * row_floats_ + slices_ * kSliceUnits;
-    __builtin_memcpy(to, from, inputs_ * sizeof(float));
+  // One slice's share of copying a turn's inputs, or of drawing their masks.
+  void prepare_input(const States& states, const Block& block, int64_t turn, int slice) const {
+    if (has_dropout()) {
+      const uint32_t* place = job_.places.at(block.rows[0], step_at(turn));
+      const int vectors = ceil_div(block.size, kLanes);
+      const Range items = share(mask_words() * vectors, slices_, slice);
+      for (int item = items.first; item < items.last; ++item) {
+        const int word = item / vectors, first = item % vectors * kLanes;
+        const Identity<Words> who{lane_numbers(EachLane{}) + uint32_t(block.samples[first]),
+                                  splat(place[0]), splat(place[1])};
+        const Words keep = job_.dropout.draw<Math>(who, inputs_, word);
+        __builtin_memcpy(states.masks[turn % 2] + word * kBlockInstances + first, &keep,
+                         sizeof keep);
+      }
+    } else if (inputs_) {
+      const Range part = share(block.size, slices_, slice);
+      for (int i = part.first; i < part.last; ++i) {
+        float* to = states.hidden[turn % 2] + int64_t(i) * row_floats_ + slices_ * kSliceUnits;
+        __builtin_memcpy(to, block.inputs[i] + step_at(turn) * job_.input.strides[2],
+                         inputs_ * sizeof(float));
+      }
+    }
   }
 
   // Calls body(state, unit, units, place) for each vector of an instance's states before a turn.
@@ -185,7 +218,6 @@ class RecurrentLayer {
       const auto& from = job_.initial[state];
       place = from.data ? load(from.at(block.samples[i], block.rows[i]) + unit, units) : Floats{};
     });
-    copy_input(states, block, 0, i);
   }
 
   void finish(const States& states, const Block& block, int i) const {
@@ -198,9 +230,14 @@ class RecurrentLayer {
     const Floats* weights = packed_ + slice * slice_vectors();
     const float* before = own.states.hidden[turn % 2];
     float* after = own.states.hidden[1 - turn % 2] + slice * kSliceUnits;
-    if (inputs_) {
+    const Floats* input_weights = weights + int64_t(job_.width) * kVectors;
+    if (has_dropout()) {
+      multiply_subsets<kVectors>(job_.input.at(0, block.rows[0], step_at(turn)),
+                                 job_.dropout.scale(), own.states.masks[turn % 2], kBlockInstances,
+                                 block.size, input_weights, inputs_, own.input_sums);
+    } else if (inputs_) {
       multiply_panel<kVectors>({before + slices_ * kSliceUnits, row_floats_, 1}, block.size,
-                               weights + int64_t(job_.width) * kVectors, inputs_, own.input_sums);
+                               input_weights, inputs_, own.input_sums);
     } else {
       read_products(block, turn, slice, own.input_sums);
     }
@@ -218,18 +255,18 @@ class RecurrentLayer {
         }
       }
     }
-    if (inputs_ && turn + 1 < job_.steps) {
-      const Range part = share(block.size, slices_, slice);
-      for (int i = part.first; i < part.last; ++i) copy_input(own.states, block, turn + 1, i);
-    }
+    if (turn + 1 < job_.steps) prepare_input(own.states, block, turn + 1, slice);
   }
 
   void read_products(const Block& block, int64_t turn, int slice, Floats* to) const {
     const int64_t offset = step_at(turn) * job_.input.strides[2];
+    const int64_t ahead = step_at(least(turn + 1, job_.steps - 1)) * job_.input.strides[2] - offset;
     for (int vector = 0; vector < kVectors; ++vector) {
       const Range units = gate_units(slice, vector);
       for (int i = 0; i < block.size; ++i) {
-        to[i * kVectors + vector] = load(block.inputs[i] + offset + units.first, units.size());
+        const float* from = block.inputs[i] + offset + units.first;
+        to[i * kVectors + vector] = load(from, units.size());
+        __builtin_prefetch(from + ahead, 0, 2);
       }
     }
   }
@@ -277,7 +314,7 @@ class RecurrentLayer {
 
   const Recurrence& job_;
   int slices_, inputs_, row_floats_, threads_, team_;
-  int64_t instances_, blocks_;
+  int64_t instances_, group_, blocks_;
   Floats* packed_ = nullptr;
 };
 
