@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "activations.h"
 #include "philox.h"
@@ -31,6 +32,11 @@ struct Float16 {
 
 MCDROP_INLINE constexpr int element_bytes(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 
+template <class Element>
+constexpr Dtype kDtypeOf = std::is_same_v<Element, float>      ? Dtype::float32
+                           : std::is_same_v<Element, Bfloat16> ? Dtype::bfloat16
+                                                               : Dtype::float16;
+
 // Calls `body` with a value of the dtype's element type.
 template <class Body>
 inline void with_element(Dtype dtype, Body body) {
@@ -48,6 +54,7 @@ enum class StepKind : uint8_t {
   activation,
   dropout,
   affine,
+  // The residual steps.
   fork,  // remembers the values, in the place of those of any earlier fork
   join,  // adds the remembered values
   add,   // adds an Addend
@@ -118,6 +125,12 @@ struct Chain {
   MCDROP_INLINE bool starts_with_one_dropout() const {
     return !sampled_input && layer_count > 0 && layers[0].is_linear() &&
            entry.last == entry.first + 1 && steps[entry.first].is_dropout();
+  }
+  MCDROP_INLINE bool has_residuals(Span span) const {
+    for (int i = span.first; i < span.last; ++i) {
+      if (steps[i].kind >= StepKind::fork) return true;
+    }
+    return false;
   }
   MCDROP_INLINE int widest() const {
     int width = inputs;

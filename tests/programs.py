@@ -40,6 +40,13 @@ def run_job(command, head, x, *arguments, draws=False, misaligned=False, as_cuda
     """The program's result for `head.predict` or `head.sample`, and what it printed."""
     job, (x, *tensors) = kernel_job(head, x, draws, as_cuda)
     masks = head._masks(Arguments((x,), {}), call["seed"], call["row_offset"])
+    results, printed = run_program(command, job, [x, *tensors], masks, arguments, misaligned)
+    return (results[0] if draws else Prediction(*results)), printed
+
+
+def run_program(command, job, operands, masks, arguments, misaligned=False):
+    """The job's results, and what the program printed."""
+    x, *tensors = operands
     results = [result.fill_(math.nan) for result in job.allocate(x)]
     dtype, width, steps, rows, positions, output, samples, shared, z, sampled = job.sizes.values()
     tensors = job.operands(x, tensors)
@@ -62,7 +69,7 @@ def run_job(command, head, x, *arguments, draws=False, misaligned=False, as_cuda
         for index, result in enumerate(results):
             stored = torch.from_file(str(folder / f"result{index}"), size=result.numel())
             result.copy_(stored.view(result.shape))
-    return (results[0] if draws else Prediction(*results)), printed
+    return results, printed
 
 
 def build_emulated(folder, name, *flags):
@@ -73,14 +80,19 @@ def build_emulated(folder, name, *flags):
     return folder / name
 
 
-def run_emulated(program, head, x, call, draws=False, misaligned=False, **options):
-    """The result, and the program's report."""
+def emulator_command(program, options):
+    """What comes before the job's folder, and what comes after it."""
     arguments = [
         f"{name}={int(value) if isinstance(value, bool) else value}"
         for name, value in options.items()
     ]
     # ThreadSanitizer cannot start under the address randomisation of recent kernels.
-    command = ["setarch", "-R", program]
+    return ["setarch", "-R", program], arguments
+
+
+def run_emulated(program, head, x, call, draws=False, misaligned=False, **options):
+    """The result, and the program's report."""
+    command, arguments = emulator_command(program, options)
     result, printed = run_job(
         command, head, x, *arguments, draws=draws, misaligned=misaligned, as_cuda=True, **call
     )

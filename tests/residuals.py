@@ -4,6 +4,7 @@ import dataclasses
 
 import torch
 from hypothesis import strategies as st
+from programs import run_program
 from torch.nn import functional
 
 from mcdrop.core.layout import Layout
@@ -75,6 +76,14 @@ class Blocks:
 
     def job(self, chain, operands, draws):
         return job_for(chain, "identity", Request(self.samples, 2.0, draws), False, operands)
+
+    def check_program(self, command, arguments, dtype, working, draws, misaligned=False):
+        """Of one of tests/programs.py. Returns what it printed."""
+        chain, operands = self.build(dtype)
+        job, masks = self.job(chain, operands, draws), Masks(torch.tensor(SEED))
+        got, printed = run_program(command, job, operands, masks, arguments, misaligned)
+        self.assert_accurate(got, operands, working)
+        return printed
 
     def assert_accurate(self, got, operands, working, first_sample=0):
         """`got` is the draws alone, or the statistics. The standard is that of cases.py."""

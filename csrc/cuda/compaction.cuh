@@ -20,7 +20,7 @@ MCDROP_DEVICE void list_live_inputs(const Context& context, const Compaction& li
       uint32_t live = 0;
       MCDROP_UNROLL
       for (int unit = 0; unit < kWordUnits; unit += kRunUnits) {
-        const Run run = context.load_input<Element>(point, word * kWordUnits + unit);
+        const Run run = context.load_input<Element>(point, 0, word * kWordUnits + unit);
         MCDROP_UNROLL
         for (const float value : run.at) live = live >> 1 | uint32_t(value != 0) << 31;
       }

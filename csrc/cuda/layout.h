@@ -27,6 +27,8 @@ MCDROP_INLINE constexpr int narrow_outputs(Kernel kernel) {
 MCDROP_INLINE constexpr int resident_blocks(Kernel kernel) {
   return kernel == Kernel::narrow_64 ? 2 : 1;
 }
+// The smaller narrow kernel has no registers to spare for residual steps or a sampled input.
+MCDROP_INLINE constexpr bool takes_residuals(Kernel kernel) { return kernel != Kernel::narrow_64; }
 // A narrow kernel draws the first layer's input this many units at a time: one mask word for each
 // lane.
 constexpr int kNarrowChunkUnits = kWarpLanes / kFragmentRows * kWordUnits;
@@ -36,6 +38,9 @@ constexpr int kStages = 4, kSmallColumns = 64;
 MCDROP_INLINE constexpr int large_columns(int element_bytes) {
   return element_bytes == 4 ? 128 : 256;
 }
+
+// The sums of a large product in 16 bits leave no registers for residual steps after it.
+MCDROP_INLINE constexpr bool takes_residuals(int columns) { return columns < large_columns(2); }
 
 // Floats, a row for each instance. With a pitch of 8 modulo 32, and the halves of every eight
 // columns swapped in rows 4 to 7, neither sums going in nor fragments coming out meet in a bank.
@@ -121,13 +126,16 @@ struct Plan {
 struct NarrowMemory {
   Sheet sheet;  // each warp owns 16 rows until the logits are in
   Normaliser* normalisers;
-  Tile* tile;  // here, because the products leave no registers for it
+  Tile* tile;        // here, because the products leave no registers for it
+  Sheet remembered;  // by a fork
 
-  MCDROP_INLINE NarrowMemory(Arena& arena, Kernel size) {
+  MCDROP_INLINE NarrowMemory(Arena& arena, Kernel size, const Chain& chain) {
     sheet.pitch = Sheet::pitch_for(narrow_outputs(size));
     sheet.values = arena.take<float>(kBlockRows * sheet.pitch);
     normalisers = arena.take<Normaliser>(kBlockRows);
     tile = arena.take<Tile>(1);
+    const bool forks = takes_residuals(size) && chain.fork_width > 0;
+    remembered = {arena.take<float>(forks ? kBlockRows * sheet.pitch : 0), sheet.pitch};
   }
 };
 
@@ -189,8 +197,8 @@ struct Compaction {
 
 // The workspace of the wide kernel, in global memory.
 struct WideMemory {
-  char* buffers[2];  // layer i reads buffer i % 2, as a Matrix
-  Sheet logits;
+  char* buffers[2];          // layer i reads buffer i % 2, as a Matrix
+  Sheet logits, remembered;  // the second by a fork
   Normaliser* normalisers;
   float* partial_sums;  // [split][instance][padded outputs]
   Piece* pieces;
@@ -210,6 +218,8 @@ struct WideMemory {
     }
     logits.pitch = Sheet::pitch_for(chain.outputs());
     logits.values = arena.take<float>(logits.pitch * instances);
+    remembered.pitch = chain.fork_width ? Sheet::pitch_for(chain.fork_width) : 0;
+    remembered.values = arena.take<float>(remembered.pitch * instances);
     normalisers = arena.take<Normaliser>(instances);
     int sums = 0;  // of one instance
     for (int i = 0; i < chain.layer_count; ++i) {

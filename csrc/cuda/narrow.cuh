@@ -97,7 +97,7 @@ MCDROP_DEVICE void apply_steps_to_rows(const Context& context, Span span, int wi
   const Source* input = nullptr;
   int whole = 0;  // how far the input can be loaded in whole chunks
   if constexpr (!kInPlace) {
-    input = context.input_of<Source>(word.point) + word_unit;
+    input = context.input_of<Source>(word.point, word.instance) + word_unit;
     if (reinterpret_cast<uintptr_t>(input) % kChunkBytes == 0) whole = count;
   }
   const auto read = [&](Share& share, int start) {
@@ -208,7 +208,7 @@ template <class Element, Kernel Size>
 MCDROP_DEVICE void run_narrow(const Job& job, const Plan& plan) {
   const Chain& chain = job.chain;
   Arena arena{shared_memory()};
-  const NarrowMemory memory(arena, Size);
+  const NarrowMemory memory(arena, Size, chain);
   const Arena weights = arena;
   for (int index = 0; index < chain.layer_count; ++index) {
     const Layer& layer = chain.layers[index];
@@ -223,8 +223,10 @@ MCDROP_DEVICE void run_narrow(const Job& job, const Plan& plan) {
   while (true) {
     sync_block();  // or a warp could outrun the weights, or overwrite the last tile's logits
     if (memory.tile->first_point >= plan.portion.last_point) return;
-    run_warp<Element, narrow_outputs(Size) / kFragmentColumns>({job, *memory.tile}, memory.sheet,
-                                                               weights, plan.products[0].splits);
+    const Sheet* remembered = takes_residuals(Size) ? &memory.remembered : nullptr;
+    run_warp<Element, narrow_outputs(Size) / kFragmentColumns>(
+        {job, *memory.tile, remembered, kDtypeOf<Element>}, memory.sheet, weights,
+        plan.products[0].splits);
     const Tile tile = *memory.tile;
     sync_block();  // or the statistics could read logits that another warp has not finished
     if (thread_index() == 0) {

@@ -53,14 +53,18 @@ inline double product_cycles(const Job& job, const Layer& layer, int instances, 
          (product.splits > 1 ? merge : 0);
 }
 
+inline bool may_be_large(const Chain& chain, const Layer& layer) {
+  return takes_residuals(columns_of({true, 1}, chain.dtype)) || !chain.has_residuals(layer.after);
+}
+
 inline Product choose_product(const Job& job, const Layer& layer, int instances, int blocks) {
   const Dtype dtype = job.chain.dtype;
   const int slices = ceil_div(layer.inputs * element_bytes(dtype), kSliceBytes);
   const auto cycles = [&](Product product) {
     return product_cycles(job, layer, instances, blocks, product);
   };
-  Product best{true, 1};
-  for (const bool large : {true, false}) {
+  Product best{may_be_large(job.chain, layer), 1};
+  for (const bool large : {best.large, false}) {
     const int64_t tiles = int64_t(ceil_div(instances, kBlockRows)) *
                           ceil_div(layer.outputs, columns_of({large, 1}, dtype));
     const int most = int(std::clamp<int64_t>(blocks / tiles, 1, slices));
@@ -171,7 +175,8 @@ inline Plan plan_wide(const Job& job, const Device& device) {
   }
   // Worth a look if it would pay with a quarter of the inputs live, and could fill the card twice.
   const Tile tile = plan.tiling.tile(job, 0, 0);
-  plan.compact = Compaction::suits(chain) && tile.samples >= kLeastCompactSamples &&
+  plan.compact = Compaction::suits(chain) && may_be_large(chain, chain.layers[0]) &&
+                 tile.samples >= kLeastCompactSamples &&
                  compaction_pays(tile, chain.inputs, tile.points * chain.inputs / 4) &&
                  int64_t(tile.instances()) * chain.layers[0].outputs >=
                      2 * plan.blocks * kBlockRows * kSmallColumns;
@@ -222,18 +227,19 @@ inline Plan spread_narrow(const Job& job, const Device& device, Plan plan) {
 // Nothing if the chain does not fit.
 inline std::optional<Plan> plan_narrow(const Job& job, const Device& device) {
   const Chain& chain = job.chain;
-  int widest = 0;
+  int widest = chain.fork_width;
   for (int i = 0; i < chain.layer_count; ++i) widest = std::max(widest, chain.layers[i].outputs);
   Plan plan{};
-  plan.kernel =
-      widest <= narrow_outputs(Kernel::narrow_64) ? Kernel::narrow_64 : Kernel::narrow_128;
+  const bool is_plain = !chain.sampled_input && !chain.fork_width && !chain.addend_count;
+  plan.kernel = is_plain && widest <= narrow_outputs(Kernel::narrow_64) ? Kernel::narrow_64
+                                                                        : Kernel::narrow_128;
   Arena arena{nullptr};
-  NarrowMemory(arena, plan.kernel);
+  NarrowMemory(arena, plan.kernel, chain);
   for (int i = 0; i < chain.layer_count; ++i) {
     take_resident_weights(arena, chain.layers[i], chain.dtype);
   }
-  if (widest == 0 || !chain.layers[0].is_linear() || widest > narrow_outputs(plan.kernel) ||
-      arena.bytes > device.shared_per_block) {
+  if (chain.layer_count == 0 || !chain.layers[0].is_linear() ||
+      widest > narrow_outputs(plan.kernel) || arena.bytes > device.shared_per_block) {
     return {};
   }
   plan.shared_bytes = int(arena.bytes);

@@ -69,7 +69,8 @@ MCDROP_DEVICE void finish_part(const Context& context, const Layer& layer, Part 
     const int instance = first + lane_index() / kWords;
     const bool exists = instance < part.last_instance && word * kWordUnits < layer.outputs;
     apply_steps(
-        context, layer.after, layer.outputs, exists ? instance : -1, word,
+        takes_residuals(Shape::kColumns) ? context : Context{context.job, context.tile},
+        layer.after, layer.outputs, exists ? instance : -1, word,
         [&](Place place) {
           return load_run(staged.at(place.instance - first, place.unit - first_unit));
         },

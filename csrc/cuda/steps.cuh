@@ -1,4 +1,4 @@
-// Dropout, activations and affines, on 32 mask words for each warp at a time.
+// Dropout, activations, affines and residuals, on 32 mask words for each warp at a time.
 #pragma once
 
 #include "../activations.h"
@@ -11,20 +11,32 @@ namespace mcdrop::cuda {
 struct Context {
   const Job& job;
   const Tile& tile;
+  // The values at the last fork. Where it is null, there is no code for residual steps or a
+  // sampled input.
+  const Sheet* remembered = nullptr;
+  Dtype dtype{};  // the chain's, as a constant of the kernel
+
+  MCDROP_DEVICE int sample_of(int point, int instance) const {
+    return tile.first_sample + instance - point * tile.samples;
+  }
 
   MCDROP_DEVICE Identity<uint32_t> identity(int point, int instance) const {
-    return job.identity(tile.first_point + point,
-                        tile.first_sample + instance - point * tile.samples);
+    return job.identity(tile.first_point + point, sample_of(point, instance));
+  }
+
+  MCDROP_DEVICE int64_t row_of(bool sampled, int point, int instance) const {
+    return job.row_of(sampled, tile.first_point + point, sample_of(point, instance));
   }
 
   template <class Element>
-  MCDROP_DEVICE const Element* input_of(int point) const {
-    return static_cast<const Element*>(job.input) + (tile.first_point + point) * job.chain.inputs;
+  MCDROP_DEVICE const Element* input_of(int point, int instance) const {
+    return static_cast<const Element*>(job.input) +
+           row_of(remembered && job.chain.sampled_input, point, instance) * job.chain.inputs;
   }
 
   template <class Element>
-  MCDROP_DEVICE Run load_input(int point, int unit) const {
-    return load_run(input_of<Element>(point), unit, job.chain.inputs);
+  MCDROP_DEVICE Run load_input(int point, int instance, int unit) const {
+    return load_run(input_of<Element>(point, instance), unit, job.chain.inputs);
   }
 };
 
@@ -77,6 +89,11 @@ struct Share {
   MCDROP_DEVICE Run run(int index) const {
     const float* own = values + index * kRunUnits;
     return {{own[0], own[1], own[2], own[3]}};
+  }
+
+  MCDROP_DEVICE void add(int index, const Run& run) {
+    MCDROP_UNROLL
+    for (int i = 0; i < kRunUnits; ++i) values[index * kRunUnits + i] += run.at[i];
   }
 
   MCDROP_DEVICE void drop(uint32_t keep, float rescale) {
@@ -138,6 +155,36 @@ class Steps {
                            wanted);
   }
 
+  // A join is taken by the thread of its fork, or after a barrier that follows the fork.
+  MCDROP_DEVICE void apply_residual(const Step& own, Share& share) const {
+    MCDROP_UNROLL
+    for (int run = 0; run < 2; ++run) {
+      const Place place = share.place(run);
+      if (own.kind == StepKind::add) {
+        share.add(run, load_addend(context_.job.chain.addends[own.addend], place));
+        continue;
+      }
+      float* remembered = context_.remembered->at(place.instance, place.unit);
+      if (own.kind == StepKind::fork) {
+        store_run<float>(remembered, share.run(run));
+      } else {
+        share.add(run, load_run(remembered));
+      }
+    }
+  }
+
+  MCDROP_DEVICE Run load_addend(const Addend& addend, Place place) const {
+    const int64_t start = context_.row_of(addend.sampled, place.point, place.instance) * width_;
+    const auto read = [&](auto element) {
+      return load_run(static_cast<const decltype(element)*>(addend.values) + start, place.unit,
+                      width_);
+    };
+    const Dtype dtype = context_.dtype;
+    return dtype == Dtype::float32    ? read(float{})
+           : dtype == Dtype::bfloat16 ? read(Bfloat16{})
+                                      : read(Float16{});
+  }
+
   MCDROP_DEVICE void interpret(Share& share) const {
     for (int index = span_.first; index < span_.last; ++index) {
       const Step& own = step(index);
@@ -152,6 +199,8 @@ class Steps {
                      scaling_of<Math>(context_.job.chain.affines[own.affine], own.value,
                                       [&](const float* array) { return load(array + unit); }));
         }
+      } else if (context_.remembered && !own.is_dropout()) {
+        apply_residual(own, share);
       } else {
         // A second dropout between two layers is rare, and each share draws its own bits of it.
         const uint32_t wanted = 15u << share.starts[0] | 15u << share.starts[1];

@@ -31,7 +31,10 @@ MCDROP_DEVICE int enter_chain(const Context& context, const Plan& plan, const Wi
   }
   apply_steps_to_tile<GridTeam>(
       context, chain.entry, chain.inputs,
-      [&](Place place) { return context.load_input<Element>(place.point, place.unit); }, inputs);
+      [&](Place place) {
+        return context.load_input<Element>(place.point, place.instance, place.unit);
+      },
+      inputs);
   return 0;
 }
 
@@ -93,7 +96,7 @@ MCDROP_DEVICE void run_wide(const Job& job, const Plan& plan, const WideMemory& 
   bool transposed = false;
   for (Tile tile = plan.first_tile(job); tile.first_point < plan.portion.last_point;
        tile = plan.tile_after(job, tile)) {
-    const Context context{job, tile};
+    const Context context{job, tile, &memory.remembered, kDtypeOf<Element>};
     // With layers, the next tile meets a barrier before it touches what the statistics read.
     if (job.chain.layer_count == 0) sync_grid();  // or it could overwrite the last tile's logits
     run_wide_tile<Element>(context, plan, memory, transposed);

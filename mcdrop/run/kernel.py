@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core.masks import Masks
 from ..core.moments import Request
 from ..core.native import DTYPES, _native
-from ..graph.chain import LAYERS, RESIDUALS, Chain, Description, Tensors, describe
+from ..graph.chain import LAYERS, Chain, Description, Tensors, describe
 from . import costs, first_use
 from .fused import FusedAfterPrefix, FusedJob
 from .job import Job as Job
@@ -84,11 +84,7 @@ def _job(
             "choose"
         )
     kind: type[Job] = FusedJob
-    if x[2].type == "cuda" and (chain.sampled or any(s.name in RESIDUALS for s in chain.steps)):
-        if route == "fused":
-            raise ValueError("the fused CUDA kernel takes no residuals or sampled operands")
-        kind = LibraryJob
-    elif (route or _cheaper_route(chain, request.samples, tf32, x, tensors)) == "library":
+    if (route or _cheaper_route(chain, request.samples, tf32, x, tensors)) == "library":
         kind = LibraryJob
     elif x[2].type == "cuda" and chain.is_sampled and chain.prefix_length():
         kind = FusedAfterPrefix

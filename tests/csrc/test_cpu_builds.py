@@ -10,6 +10,7 @@ from cases import DTYPES, assert_accurate, ragged_cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import ADDRESS, FLAGS, SOURCES, TESTS, execute, run_job
+from residuals import ragged_blocks
 
 from mcdrop import _native
 
@@ -51,6 +52,12 @@ def test_ragged_shapes(command, case, dtype, threads, product, draws, misaligned
         command, head, x, threads, product, draws=draws, misaligned=misaligned, **case.call
     )
     assert_accurate(got, head, x, torch.float32, **case.call)
+
+
+@settings(max_examples=10)
+@given(blocks=ragged_blocks(most_samples=30), dtype=st.sampled_from(DTYPES), draws=st.booleans())
+def test_ragged_residual_blocks(command, blocks, dtype, draws):
+    blocks.check_program(command, [3, ""], dtype, torch.float32, draws, misaligned=True)
 
 
 @pytest.mark.parametrize("corner", corners.CHECKS)

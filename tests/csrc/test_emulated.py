@@ -1,6 +1,7 @@
 """The CUDA kernels' own source on the host emulator, under sanitizers."""
 
 import functools
+import json
 import re
 
 import corners
@@ -9,7 +10,16 @@ import torch
 from cases import DTYPES, Case, assert_accurate, ragged_cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import ADDRESS, SOURCES, Emulator, ProgramError, build_emulated, execute
+from programs import (
+    ADDRESS,
+    SOURCES,
+    Emulator,
+    ProgramError,
+    build_emulated,
+    emulator_command,
+    execute,
+)
+from residuals import Blocks, ragged_blocks
 from truth import assert_same, chain_samples
 
 from mcdrop.core import masks
@@ -166,6 +176,55 @@ def test_a_rate_of_zero_leaves_no_steps(emulator, wide):
 )
 def test_ragged_shapes(emulator, case, dtype, options):
     check(emulator(dtype, *ADDRESS), case, dtype, **options)
+
+
+def check_blocks(emulator, blocks, dtype, draws=False, misaligned=False, **options):
+    command = emulator_command(emulator.program, options)
+    return json.loads(blocks.check_program(*command, dtype, dtype, draws, misaligned))
+
+
+@settings(max_examples=30)
+@given(
+    blocks=ragged_blocks(widest=140, most_samples=30),
+    dtype=st.sampled_from(DTYPES),
+    options=st.fixed_dictionaries(
+        {
+            **dict.fromkeys(["wide", "reversed", "draws", "misaligned"], st.booleans()),
+            "multiprocessors": st.sampled_from([1, 3]),
+            "budget": st.sampled_from([1, 1 << 20]),
+        }
+    ),
+)
+def test_ragged_residual_blocks(emulator, blocks, dtype, options):
+    check_blocks(emulator(dtype, *ADDRESS), blocks, dtype, **options)
+
+
+RESIDUAL = ("fork", 40, "relu", 0.2, 70, "add*", "join", "fork", "layer_norm", 70, "join", "add")
+RESIDUAL_PATHS = {
+    "narrow": (Blocks((3, 70), RESIDUAL, 50, True), {"narrow": 1, "multiprocessors": 1}),
+    "narrow split": (
+        Blocks((1, 128), (0.1, "fork", 8, 128, "add*", "join"), 10),
+        {"narrow": 1, "multiprocessors": 4},
+    ),
+    "wide": (Blocks((2, 70), RESIDUAL, 20, True), {"wide": 1, "budget": 1}),
+    "large": (
+        Blocks((1, 250), ("fork", 250, "join"), 128, True),
+        {"wide": 1, "multiprocessors": 1},
+    ),
+    "compacted": (Blocks((2, 256), (0.2, 260, "add", "relu"), 100), {"wide": 1}),
+}
+
+
+@pytest.mark.parametrize("path", RESIDUAL_PATHS)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_residuals_have_no_races(emulator, dtype, path):
+    blocks, options = RESIDUAL_PATHS[path]
+    report = check_blocks(emulator(dtype, *THREAD), blocks, dtype, **options)
+    assert report["kernel"] == ("narrow_128" if "narrow" in path else "wide")
+    assert (report["warp_splits"] > 1) == (path == "narrow split")
+    # In 16 bits, a large product has no registers for them.
+    if path in ("large", "compacted"):
+        assert (report["compact"] or "large" in report["products"]) == (dtype == torch.float32)
 
 
 def runner(emulator, **options):
