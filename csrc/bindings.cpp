@@ -67,10 +67,13 @@ void run_cpu(const Job& sizes, Addresses addresses, int64_t row_offset, int64_t 
 }
 
 void run_steps_on_cpu(const Stage& stage, int threads, int instruction_set) {
-  cpu_kernel(instruction_set).run_steps(stage, checked_threads(threads));
+  if (!cpu_build(instruction_set).passes->run_steps(stage, checked_threads(threads))) {
+    throw std::bad_alloc();
+  }
 }
 
 void run_moments_on_cpu(const Stage& stage, int threads, int instruction_set) {
+  require_simple(stage, 0);
   const cpu::Kernel& kernel = cpu_kernel(instruction_set);
   const cpu::Options options{checked_threads(threads), cpu::kCheapestProduct, is_interrupted};
   run_released([&] { return kernel.run_moments(stage, options); });
@@ -136,8 +139,8 @@ PYBIND11_MODULE(_native, module) {
   chunk.def("summarise_cpu", &summarise_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
 
   py::class_<Stage> stage(module, "Stage");
-  stage.def(py::init(&make_stage), "job"_a, "addresses"_a, "bias"_a, "shared"_a, "tile"_a,
-            "row_offset"_a, "first_sample"_a);
+  stage.def(py::init(&make_stage), "job"_a, "addresses"_a, "bias"_a, "strides"_a, "tile"_a,
+            "row_offset"_a, "first_sample"_a, "samples_first"_a);
   stage.def("steps_cpu", &run_steps_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
   stage.def("moments_cpu", &run_moments_on_cpu, "threads"_a, "instruction_set"_a);
 

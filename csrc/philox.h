@@ -54,17 +54,27 @@ struct Identity {
   Word sample, row, position;
 };
 
-// The mask word at a counter, where `index` is its first part. Only the bits of `wanted` are drawn;
-// the others come back clear.
-template <class Math, class Word = typename Math::Word>
-MCDROP_DEVICE Word keep_bits_at(uint64_t seed, uint32_t threshold, Word index, Word sample,
-                                Word row, Word site, Word wanted) {
-  Word above{}, tied = wanted;
-  // The threshold's bits that are still to compare. Once they are all zero, a tie is a keep.
-  uint32_t rest = threshold << 16;
-  for (uint32_t quarter = 0; rest != 0 && Math::any(tied); ++quarter) {
-    Word planes[4] = {index, sample, row, 4 * site + quarter};
+// A mask word's counter, less its quarter.
+template <class Word>
+struct Counter {
+  Word index, sample, row, site;
+};
+
+// How many quarters can matter. Once the threshold's other bits are all zero, a tie is a keep.
+MCDROP_INLINE int quarters_of(uint32_t threshold) {
+  return threshold & 0xF ? 4 : threshold & 0xFF ? 3 : threshold & 0xFFF ? 2 : 1;
+}
+
+// Of the leading bits of a word's draws with those of the threshold.
+template <class Word>
+struct Comparison {
+  Word above, tied;
+
+  template <class Math>
+  MCDROP_DEVICE void add(uint64_t seed, uint32_t threshold, const Counter<Word>& at, int quarter) {
+    Word planes[4] = {at.index, at.sample, at.row, 4 * at.site + uint32_t(quarter)};
     philox<Math>(planes, seed);
+    uint32_t rest = threshold << (16 + 4 * quarter);
     MCDROP_UNROLL
     for (int plane = 0; plane < 4; ++plane, rest <<= 1) {
       if (rest >> 31) {
@@ -75,7 +85,21 @@ MCDROP_DEVICE Word keep_bits_at(uint64_t seed, uint32_t threshold, Word index, W
       }
     }
   }
-  return above | tied;
+
+  MCDROP_DEVICE Word kept() const { return above | tied; }
+};
+
+// Only the bits of `wanted` are drawn, and the others come back clear. They must be ones that the
+// quarters before `quarter` have left tied.
+template <class Math, class Word = typename Math::Word>
+MCDROP_DEVICE Word keep_bits_at(uint64_t seed, uint32_t threshold, const Counter<Word>& at,
+                                Word wanted, int quarter = 0) {
+  Comparison<Word> so_far{Word{}, wanted};
+  for (const int last = quarters_of(threshold); quarter < last && Math::any(so_far.tied);
+       ++quarter) {
+    so_far.template add<Math>(seed, threshold, at, quarter);
+  }
+  return so_far.kept();
 }
 
 // The mask of units 32 * word and up, in a layer of `width` units.
@@ -83,7 +107,7 @@ template <class Math, class Word = typename Math::Word>
 MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
                              int word, Word wanted) {
   const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
-  return keep_bits_at<Math>(seed, site.threshold, index, who.sample, who.row, Word{} + site.index,
+  return keep_bits_at<Math>(seed, site.threshold, {index, who.sample, who.row, Word{} + site.index},
                             wanted);
 }
 
@@ -108,13 +132,17 @@ struct MaskJob {
   MCDROP_INLINE int last_units() const { return int(width - (words() - 1) * kWordUnits); }
 
   // The five indices are those of `masks`.
-  template <class Math, class Word = typename Math::Word>
-  MCDROP_DEVICE Word draw(Word sample, Word own_site, Word row, Word position, Word word) const {
-    const Word all = ~Word{}, last = Word{} + unit_bits(last_units(), 0);
-    return keep_bits_at<Math>(*seed, site.threshold, position * uint32_t(words()) + word,
-                              sample + first_sample, row + first_row,
-                              own_site * site_stride + site.index,
-                              word == uint32_t(words() - 1) ? last : all);
+  template <class Word>
+  MCDROP_INLINE Counter<Word> counter(Word sample, Word own_site, Word row, Word position,
+                                      Word word) const {
+    return {position * uint32_t(words()) + word, sample + first_sample, row + first_row,
+            own_site * site_stride + site.index};
+  }
+
+  // The bits of a word that stand for units.
+  template <class Word>
+  MCDROP_INLINE Word wanted(Word word) const {
+    return word == uint32_t(words() - 1) ? Word{} + unit_bits(last_units(), 0) : ~Word{};
   }
 };
 

@@ -11,11 +11,16 @@ namespace mcdrop {
 // The fields of a Tile, in order.
 using TileRequest = std::array<int64_t, 4>;
 
-// `addresses`, `row_offset` and `first_sample` are those of `bind`.
+// `addresses`, `row_offset` and `first_sample` are those of `bind`. `strides` are the fields of
+// a Strides.
 inline Stage make_stage(const Job& sizes, const std::vector<Address>& addresses, Address bias,
-                        bool shared, TileRequest tile, int64_t row_offset, int64_t first_sample) {
+                        std::array<int64_t, 2> strides, TileRequest tile, int64_t row_offset,
+                        int64_t first_sample, bool samples_first) {
   const auto [first_point, points, first_own_sample, samples] = tile;
-  require_within("the number of a stage's layers", sizes.chain.layer_count, 0, 0);
+  for (int i = 0; i < sizes.chain.layer_count; ++i) {
+    if (sizes.chain.layers[i].kind == LayerKind::normalise) continue;
+    throw std::invalid_argument("a stage takes no layers but normalisations");
+  }
   require_within("a tile's first point", first_point, 0, sizes.points - 1);
   require_within("a tile's points", points, 1, sizes.points - first_point);
   require_within("a tile's first sample", first_own_sample, 0, sizes.samples - 1);
@@ -23,10 +28,21 @@ inline Stage make_stage(const Job& sizes, const std::vector<Address>& addresses,
                  least<int64_t>(kMaxStageSamples, sizes.samples - first_own_sample));
   require_within("a tile's instances", points * samples, 1,
                  kMaxStageValues / round_up(sizes.chain.inputs, kWordUnits));
+  if (samples_first && samples > 1)
+    require_within("a tile's points", points, sizes.points, sizes.points);
   return {mcdrop::bind(sizes, addresses, row_offset, first_sample),
           {first_point, int(points), int(first_own_sample), int(samples)},
           reinterpret_cast<const void*>(bias),
-          shared};
+          {strides[0], strides[1]},
+          samples_first};
+}
+
+// Only the CPU's steps kernel takes layers, forks and joins, and only the steps kernels take adds.
+inline void require_simple(const Stage& stage, int most_adds) {
+  const Chain& chain = stage.job.chain;
+  require_within("the number of a stage's layers", chain.layer_count, 0, 0);
+  require_within("the width of a stage's fork", chain.fork_width, 0, 0);
+  require_within("the number of a stage's adds", chain.addend_count, 0, most_adds);
 }
 
 }  // namespace mcdrop

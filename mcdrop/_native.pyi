@@ -55,10 +55,11 @@ class Stage:
         job: Job,
         addresses: Sequence[int],
         bias: int,
-        shared: bool,
+        strides: Sequence[int],
         tile: Sequence[int],
         row_offset: int,
         first_sample: int,
+        samples_first: bool,
     ) -> None: ...
     def steps_cpu(self, threads: int, instruction_set: int) -> None: ...
     def moments_cpu(self, threads: int, instruction_set: int) -> None: ...

@@ -200,7 +200,6 @@ int list_products(const Job& job, int threads, const char** names) {
 
 }  // namespace
 
-const Kernel MCDROP_KERNEL{run_job,       list_products, product_name,
-                           kProductCount, run_steps,     run_moments};
+const Kernel MCDROP_KERNEL{run_job, list_products, product_name, kProductCount, run_moments};
 
 }  // namespace mcdrop::cpu

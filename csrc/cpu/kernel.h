@@ -24,8 +24,7 @@ struct Kernel {
   int (*list_products)(const Job& job, int threads, const char** names);
   const char* (*product_name)(int index);
   int product_count;
-  // The library route's two.
-  void (*run_steps)(const Stage& stage, int threads);
+  // The library route's last stage.
   Outcome (*run_moments)(const Stage& stage, const Options& options);
 };
 

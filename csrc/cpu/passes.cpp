@@ -3,10 +3,11 @@
 #include "passes.h"
 
 #include "passes/masks.h"
+#include "passes/steps.h"
 #include "passes/summary.h"
 
 namespace mcdrop::cpu {
 
-const Passes MCDROP_PASSES{draw_masks, summarise};
+const Passes MCDROP_PASSES{draw_masks, run_steps, summarise};
 
 }  // namespace mcdrop::cpu

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "../chunk.h"
+#include "../stage.h"
 
 namespace mcdrop::cpu {
 
 struct Passes {
   void (*draw_masks)(const MaskJob& job, int threads);
-  // Returns whether there was memory enough.
+  // These two return whether there was memory enough.
+  bool (*run_steps)(const Stage& stage, int threads);
   bool (*summarise)(const Chunk& chunk, int threads);
 };
 

@@ -1,5 +1,5 @@
-// The library route's stages: from rows as torch's products have them, through a bias and the
-// steps, and back to rows or on to the moments.
+// The way into the library route's moments kernel: from rows as torch's products have them, through
+// a bias and the steps, to logits with instances as lanes.
 #pragma once
 
 #include "../stage.h"
@@ -55,46 +55,12 @@ MCDROP_INLINE void read_word(const Stage& stage, const Group& group, int word, F
   apply_steps(chain, chain.entry, *stage.job.seed, group.who, stage.width(), word, values);
 }
 
-template <class Element>
-MCDROP_INLINE void write_word(const Stage& stage, int group, int word, const Floats* values) {
-  const int instances = least(kLanes, stage.tile.instances() - group * kLanes);
-  const int units = least(kWordUnits, stage.width() - word * kWordUnits);
-  for (int first = 0; first < units; first += kLanes) {
-    const int count = least(kLanes, units - first);
-    Floats rows[kLanes];
-    transpose(strided_rows(values + first, sizeof(Floats), count), kLanes, rows, 1);
-    for (int i = 0; i < instances; ++i) {
-      Element* row = stage.output_row<Element>(group * kLanes + i);
-      store_elements(row + word * kWordUnits + first, rows[i], count);
-    }
-  }
-}
-
 // Calls body(group, word) for the words of part `item % parts` of group `item / parts`.
 template <class Element, class Body>
 MCDROP_INLINE void each_word(const Stage& stage, const Tile& tile, int item, int parts, Body body) {
   const Group group = group_of<Element>(stage, tile, item / parts);
   const Range words = share(ceil_div(stage.width(), kWordUnits), parts, item % parts);
   for (int word = words.first; word < words.last; ++word) body(group, word);
-}
-
-// The steps kernel.
-void run_steps(const Stage& stage, int threads) {
-  constexpr int kWordsWorthThreads = 256;
-  const int groups = ceil_div(stage.tile.instances(), kLanes);
-  const int words = ceil_div(stage.width(), kWordUnits);
-  const int parts = least(words, ceil_div(threads, groups));
-  with_element(stage.job.chain.dtype, [&](auto element) {
-    using Element = decltype(element);
-#pragma omp parallel for num_threads(threads) if (groups * words > kWordsWorthThreads)
-    for (int item = 0; item < groups * parts; ++item) {
-      each_word<Element>(stage, stage.tile, item, parts, [&](const Group& group, int word) {
-        Floats values[kWordUnits];
-        read_word<Element>(stage, group, word, values);
-        write_word<Element>(stage, item / parts, word, values);
-      });
-    }
-  });
 }
 
 // The moments kernel's first half, for the worker's part of the stage's tile.

@@ -37,7 +37,8 @@ MCDROP_DEVICE void store_in_row(Element* row, int unit, int width, const Run& ru
 template <class Element>
 MCDROP_DEVICE void run_steps(const Stage& stage) {
   apply_stage<Element>(stage, [&](Place place, const Run& run) {
-    store_in_row(stage.output_row<Element>(place.instance), place.unit, stage.width(), run);
+    store_in_row(stage.output_row<Element>(stage.row_of(place.point, place.instance)), place.unit,
+                 stage.width(), run);
   });
 }
 

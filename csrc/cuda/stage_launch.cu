@@ -1,4 +1,5 @@
 // The entries of the library route's kernels, and their launches.
+#include "../stage_request.h"
 #include "runtime.cuh"
 #include "stage.cuh"
 #include "stage_launch.h"
@@ -22,6 +23,7 @@ __global__ void __launch_bounds__(kThreads, kResidentMomentBlocks)
 static_assert(sizeof(Stage) + sizeof(MomentMemory) <= 4096);
 
 void launch_steps(const Stage& stage, int device, uintptr_t stream) {
+  require_simple(stage, 0);
   const DeviceGuard guard(device);
   void* arguments[] = {const_cast<Stage*>(&stage)};
   with_element(stage.job.chain.dtype, [&](auto element) {
@@ -31,6 +33,7 @@ void launch_steps(const Stage& stage, int device, uintptr_t stream) {
 }
 
 void launch_moments(const Stage& stage, int device, uintptr_t stream, uintptr_t workspace) {
+  require_simple(stage, 0);
   const DeviceGuard guard(device);
   const int blocks = moment_blocks(stage, attribute(cudaDevAttrMultiProcessorCount, device));
   Arena arena{reinterpret_cast<char*>(workspace)};

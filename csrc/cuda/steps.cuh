@@ -260,9 +260,10 @@ MCDROP_DEVICE void write_masks(const MaskJob& job) {
        item += int64_t(block_count()) * kThreads) {
     const int64_t point = item / words, row = point / job.positions, site = row / job.rows;
     const int64_t word = item % words;
+    const auto counter = job.counter<uint32_t>(site / job.sites, site % job.sites, row % job.rows,
+                                               point % job.positions, word);
     const uint32_t keep =
-        job.draw<Math>(uint32_t(site / job.sites), uint32_t(site % job.sites),
-                       uint32_t(row % job.rows), uint32_t(point % job.positions), uint32_t(word));
+        keep_bits_at<Math>(load(job.seed), job.site.threshold, counter, job.wanted<uint32_t>(word));
     if (!job.unpacked) {
       store(static_cast<uint32_t*>(job.masks) + item, keep);
       continue;

@@ -109,8 +109,8 @@ class Stage(NamedTuple):
     sizes: dict[str, Any]
     native: _native.Job
     bias: int | None
-    affines: list[int]
-    """These two are places among the operands."""
+    tensors: list[int]
+    """Its steps'. These two are places among the operands."""
     shared: bool
     """Whether its input has a row for each point."""
     in_place: bool
@@ -125,20 +125,41 @@ class Stage(NamedTuple):
 Part = Layer | Stage | Residual | SampledInput
 
 
+def from_element(tensor: Tensor, offset: int) -> Tensor:
+    """The memory of a tensor from so many elements in, for a kernel that knows the strides."""
+    if not offset:
+        return tensor
+    size = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided([size - offset], [1], tensor.storage_offset() + offset)
+
+
+def strides_in_route(stage: Stage, tile: Tile) -> tuple[int, int]:
+    width = stage.sizes["inputs"]
+    return (width, 0) if stage.shared else (len(tile.samples) * width, width)
+
+
 def launch(
-    kernel: str, stage: Stage, values: Tensor, results: list[Tensor], call: Call, tile: Tile
+    kernel: str,
+    stage: Stage,
+    values: Tensor,
+    results: list[Tensor],
+    call: Call,
+    tile: Tile,
+    strides: tuple[int, int] | None = None,
+    samples_first: bool = False,
 ) -> None:
-    """`kernel` is "steps" or "moments"."""
+    """`kernel` is "steps" or "moments". csrc/stage.h describes the last two arguments."""
     operands, masks, (points, samples, _) = call.operands, call.masks, tile
     bias = None if stage.bias is None else operands[stage.bias]
     bound = _native.Stage(
         stage.native,
-        addresses_of((masks.seed, values, *[operands[i] for i in stage.affines], *results)),
+        addresses_of((masks.seed, values, *[operands[i] for i in stage.tensors], *results)),
         0 if bias is None else bias.data_ptr(),
-        stage.shared,
+        strides or strides_in_route(stage, tile),
         (points.start, len(points), samples.start, len(samples)),
         masks.row_offset,
         call.first_sample,
+        samples_first,
     )
     if values.is_cpu:
         run = bound.steps_cpu if kernel == "steps" else bound.moments_cpu
@@ -148,7 +169,7 @@ def launch(
     if kernel == "steps":
         bound.steps_cuda(device.index, stream_of(device))
         return
-    size = _native.moment_workspace_bytes(len(points) * len(samples), values.shape[1])
+    size = _native.moment_workspace_bytes(len(points) * len(samples), stage.sizes["inputs"])
     workspace = values.new_empty(size, dtype=torch.uint8)
     bound.moments_cuda(device.index, stream_of(device), workspace.data_ptr())
 

@@ -2,17 +2,21 @@
 
 import abc
 import functools
+import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import moments, private
+from ..core.masks import Masks
 from ..core.meaning import Meaning
 from ..core.moments import Request, Results
 from ..core.native import DTYPES, MAX_WIDTH, _native
-from . import first_use
+from . import first_use, stages
 from .job import addresses_of, empty_results
+from .library import tiling_of
 
 # Shorter runs of values would leave the CPU kernel's lanes idle.
 SHORTEST_RUN = 16
@@ -79,6 +83,8 @@ class _InKernel(abc.ABC):
                 f"an output has shape {tuple(self._shape)} in one sample, and {tuple(shape[1:])} "
                 "in another"
             )
+        if self._count + shape[0] > self._request.samples:
+            raise ValueError(f"got more than the {self._request.samples} samples that are wanted")
         if values.is_neg():
             values = values.resolve_neg()
         self._add(values, self._count, self._request.samples)
@@ -125,6 +131,57 @@ class _OnCpu(_InKernel):
         chunk.summarise_cpu(torch.get_num_threads(), self.instruction_set)
 
 
+@functools.lru_cache(maxsize=256)
+def _moments_stage(
+    dtype: torch.dtype, points: int, width: int, output: str, samples: int, z: float
+) -> stages.Stage:
+    sizes: dict[str, Any] = {"dtype": DTYPES[dtype], "inputs": width, "steps": [], "rows": points}
+    sizes |= {"positions": 1, "output": output, "samples": samples, "shared_masks": False, "z": z}
+    return stages.Stage(sizes, _native.Job(**sizes), None, [], False, False)
+
+
+class _InStage(_InKernel):
+    """The library route's moments kernel, which takes logits as `[samples, points, units]`."""
+
+    def _allocate(self, first: Tensor) -> list[Tensor]:
+        shape = list(self._shape) or [1]
+        # Without a softmax the units can be any axis, and the one that is last in memory is best.
+        side_by_side = (a for a in range(-len(self._shape), 0) if first.stride(a) == 1 < shape[a])
+        self._axis = self._class_axis or next(side_by_side, -1)
+        shape.append(shape.pop(self._axis))
+        self._width = shape[-1]
+        if self._class_axis is None:
+            widths = (math.prod(shape[axis:]) for axis in range(len(shape)))
+            self._width = next(width for width in widths if width <= MAX_WIDTH)
+        # There is no dropout, so no seed is read.
+        self._call = stages.Call([], Masks(first.new_empty(1, dtype=torch.int64)), 0, 0)
+        shape = shape if self._shape else []
+        return empty_results(
+            first, self._request.result_shapes(shape, Meaning(self._meaning.output))
+        )
+
+    def _add(self, values: Tensor, first_sample: int, samples: int) -> None:
+        count, width = len(values), self._width
+        rows = values.movedim(self._axis, -1).reshape(count, -1, width)
+        rows = rows if rows.stride(2) == 1 else rows.contiguous()
+        points, strides = rows.shape[1], (rows.stride(1), rows.stride(0))
+        output, z = self._meaning.output, self._request.z
+        stage = _moments_stage(rows.dtype, points, width, output, samples, z)
+        tiling = tiling_of(points, count, width, is_cpu=False)
+        for own_points in moments.cut(range(points), tiling.points):
+            for own in moments.cut(range(first_sample, first_sample + count), tiling.samples):
+                start = own_points.start * strides[0] + (own.start - first_sample) * strides[1]
+                part, tile = stages.from_element(rows, start), stages.Tile(own_points, own, [])
+                stages.launch("moments", stage, part, self._fields, self._call, tile, strides)
+
+    def results(self) -> list[Tensor]:
+        fields = super().results()
+        if self._axis != -1:
+            for index, field in enumerate(fields[:4] if self._class_axis else fields):
+                fields[index] = field.movedim(-1, self._axis).contiguous()
+        return fields
+
+
 class _InTorch:
     def __init__(self, first: Tensor, meaning: Meaning, request: Request) -> None:
         self._meaning, self._request = meaning, request
@@ -140,20 +197,28 @@ class _InTorch:
         return self._total.results()
 
 
+def _kernel_for(first: Tensor, meaning: Meaning) -> type[_InKernel] | None:
+    if first.is_cpu:
+        return (
+            _OnCpu
+            if meaning.output != "softmax" or first.shape[meaning.axis] <= MAX_WIDTH
+            else None
+        )
+    return _InStage if meaning.ending is None and max(first.shape) <= MAX_WIDTH else None
+
+
 def _total(first: Tensor, meaning: Meaning, request: Request) -> moments.Total:
-    has_address = not (
+    has_address = first.layout is torch.strided and not (
         private.is_transforming() or private.is_traced() or private.has_own_dispatch(first)
     )
-    if (
+    can_run = (
         has_address
         and first.dtype in DTYPES
-        and first.layout is torch.strided
         and first.numel()
-        and (meaning.output != "softmax" or first.shape[meaning.axis] <= MAX_WIDTH)
         and not first_use.obstacle(first.device)
-    ) and first.is_cpu:
-        return _OnCpu(first, meaning, request)
-    return _InTorch(first, meaning, request)
+    )
+    kind = _kernel_for(first, meaning) if can_run else None
+    return (kind or _InTorch)(first, meaning, request)
 
 
 def summarise(

@@ -20,14 +20,22 @@ pytestmark = pytest.mark.host_build
 SIZES = "dtype", "inputs", "rows", "positions", "output", "samples", "shared_masks", "z"
 
 
-def launch_on(program, multiprocessors, backwards, name, stage, values, results, call, tile):
-    """Takes the place of `stages.launch`, once the first three are given."""
+def memory_of(tensor):
+    """From its first element to its last."""
+    size = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided([size], [1])
+
+
+def launch_on(options, name, stage, values, results, call, tile, strides=None, samples_first=False):
+    """Takes the place of `stages.launch`, once the options are given."""
+    program, multiprocessors, backwards = options
     bias = None if stage.bias is None else call.operands[stage.bias]
-    tensors = [bias, call.masks.seed, values, *(call.operands[i] for i in stage.affines), *results]
-    files = {id(tensor): tensor.view(-1) for tensor in tensors if tensor is not None}
+    tensors = [bias, call.masks.seed, values, *(call.operands[i] for i in stage.tensors), *results]
+    files = {id(tensor): memory_of(tensor) for tensor in tensors if tensor is not None}
     words = [name, multiprocessors, backwards, *(stage.sizes[size] for size in SIZES)]
-    words += [stage.shared, call.masks.row_offset, call.first_sample]
-    words += [number for part in tile for number in (part.start, len(part))]
+    words += [*(strides or stages.strides_in_route(stage, tile)), samples_first]
+    words += [call.masks.row_offset, call.first_sample]
+    words += [number for part in tile[:2] for number in (part.start, len(part))]
     words += [len(stage.sizes["steps"]), *(word for step in stage.sizes["steps"] for word in step)]
     words += ["none" if tensor is None else id(tensor) for tensor in tensors]
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +72,7 @@ def emulate(programs, monkeypatch):
         kernel._job.cache_clear()
 
     def emulate(sanitizer=ADDRESS, multiprocessors=1, backwards=False, tile_values=1 << 20):
-        launch = functools.partial(launch_on, programs(*sanitizer), multiprocessors, backwards)
+        launch = functools.partial(launch_on, (programs(*sanitizer), multiprocessors, backwards))
         monkeypatch.setenv("MCDROP_ROUTE", "library")
         monkeypatch.setattr(stages, "launch", launch)
         monkeypatch.setattr(moments, "GPU_CHUNK_ELEMENTS", tile_values)

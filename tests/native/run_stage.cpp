@@ -22,11 +22,13 @@ int main(int, char** arguments) {
   std::string kernel, dtype, output;
   int multiprocessors, step_count;
   int64_t inputs, rows, positions, samples, row_offset, first_sample;
-  bool reversed, shared_masks, shared;
+  bool reversed, shared_masks, samples_first;
+  std::array<int64_t, 2> strides;
   double z;
   TileRequest tile;
   text >> kernel >> multiprocessors >> reversed >> dtype >> inputs >> rows >> positions >> output >>
-      samples >> shared_masks >> z >> shared >> row_offset >> first_sample;
+      samples >> shared_masks >> z >> strides[0] >> strides[1] >> samples_first >> row_offset >>
+      first_sample;
   for (int64_t& field : tile) text >> field;
   text >> step_count;
   std::deque<std::string> names(step_count);
@@ -51,8 +53,8 @@ int main(int, char** arguments) {
   }
   const Stage stage =
       make_stage(make_job(dtype, inputs, steps, rows, positions, output, samples, shared_masks, z),
-                 {addresses.begin() + 1, addresses.end()}, addresses[0], shared, tile, row_offset,
-                 first_sample);
+                 {addresses.begin() + 1, addresses.end()}, addresses[0], strides, tile, row_offset,
+                 first_sample, samples_first);
 
   const int64_t workspace_bytes = moment_workspace_bytes(stage.tile.instances(), stage.width());
   Arena arena{static_cast<char*>(memset(memalign(256, workspace_bytes), 0xFF, workspace_bytes))};

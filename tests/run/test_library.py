@@ -16,7 +16,7 @@ from cases import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_accuracy import runner, threads  # noqa: F401 (a fixture)
+from test_accuracy import runner
 from test_memory import growth
 from torch import nn
 from truth import Custom, assert_same, assert_samples
@@ -69,7 +69,7 @@ def check(case, dtype, device):
 
 @settings(max_examples=30)
 @given(case=ragged_cases(), dtype=st.sampled_from(DTYPES), count=st.sampled_from([1, 2, 3]))
-def test_ragged_shapes(target, small_tiles, threads, case, dtype, count):  # noqa: F811
+def test_ragged_shapes(target, small_tiles, threads, case, dtype, count):
     threads(count)
     check(case, dtype, target)
 
@@ -186,7 +186,7 @@ def test_the_fused_kernel_after_a_prefix_in_torch(small_tiles, monkeypatch, case
 def test_a_stage_refuses_a_tile_outside_its_job(steps, tile, message):
     job = _native.Job("float32", 4, steps, 3, 1, "identity", 10_000, False, math.pi)
     with pytest.raises(ValueError, match=message):
-        _native.Stage(job, [0, 0, 0], 0, False, tile, 0, 0)
+        _native.Stage(job, [0, 0, 0], 0, (0, 0), tile, 0, 0, False)
 
 
 @pytest.mark.cuda

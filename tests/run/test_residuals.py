@@ -6,7 +6,6 @@ from cases import DTYPES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from residuals import SEED, Blocks, ragged_blocks
-from test_accuracy import threads  # noqa: F401 (a fixture)
 from test_library import small_tiles  # noqa: F401 (a fixture)
 from truth import assert_same
 
@@ -49,7 +48,7 @@ def test_ragged_blocks(monkeypatch, device, route, blocks, dtype, instruction_se
 
 
 @pytest.mark.parametrize("rows", [1, 9])
-def test_threads_that_share_a_tile_keep_the_residuals_apart(threads, rows):  # noqa: F811
+def test_threads_that_share_a_tile_keep_the_residuals_apart(threads, rows):
     threads(3)
     blocks = Blocks((rows, 200), ("add*", *BLOCK, *BLOCK), 40, True)
     check(blocks, torch.float32, "cpu", torch.float32)

@@ -180,7 +180,7 @@ def test_chunks_must_fit_the_request(summarise):
     meaning = Meaning("identity")
     with pytest.raises(ValueError, match="got 3 samples; expected 5"):
         summarise([torch.ones(3, 2)], meaning, samples=5)
-    with pytest.raises(ValueError, match="samples is 6"):
+    with pytest.raises(ValueError, match="more than the 5 samples"):
         summarise([torch.ones(6, 2)], meaning, samples=5)
     with pytest.raises(ValueError, match=r"\(2,\) in one sample, and \(3,\)"):
         summarise([torch.ones(1, 2), torch.ones(1, 3)], meaning)

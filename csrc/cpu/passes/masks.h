@@ -2,10 +2,9 @@
 // however narrow a row is.
 #pragma once
 
-#include "../../philox.h"
-#include "../math.h"
 #include "odometer.h"
 #include "threads.h"
+#include "words.h"
 
 namespace mcdrop::cpu {
 namespace {
@@ -28,7 +27,7 @@ MCDROP_INLINE void unpack_word(uint32_t bits, int units, uint8_t* to, const uint
   }
 }
 
-void draw_masks(const MaskJob& whole, int threads) {
+__attribute__((flatten)) void draw_masks(const MaskJob& whole, int threads) {
   constexpr int kWordsWorthAThread = 1024;
   in_parallel(whole.count(), kWordsWorthAThread, threads, [&](int64_t first, int64_t last) {
     const MaskJob job = whole;  // a copy, which no store of a byte can alias
@@ -39,16 +38,23 @@ void draw_masks(const MaskJob& whole, int threads) {
     };
     uint8_t *to = bytes_at(first), *const end = bytes_at(last);
     Odometer<5> at({words, job.positions, job.rows, job.sites, job.samples}, first);
-    for (int64_t item = first; item < last; item += kLanes, at.advance()) {
-      const Words keep = job.draw<Math>(at[4], at[3], at[2], at[1], at[0]);
-      const int count = int(least<int64_t>(kLanes, last - item));
+    int64_t word = first % words;
+    for (int64_t item = first; item < last; item += kBatchWords) {
+      const int count = int(least<int64_t>(kBatchWords, last - item));
+      Words keep[kBatchWords / kLanes];
+      draw_words(*job.seed, job.site.threshold, count, keep, [&] {
+        const Wanted wanted{job.counter(at[4], at[3], at[2], at[1], at[0]), job.wanted(at[0])};
+        at.advance();
+        return wanted;
+      });
       if (!job.unpacked) {
-        store(static_cast<float*>(job.masks) + item, Floats(keep), count);
+        __builtin_memcpy(bytes_at(item), keep, count * sizeof(uint32_t));
         continue;
       }
-      for (int lane = 0; lane < count; ++lane) {
-        const int units = at[0][lane] == words - 1 ? job.last_units() : kWordUnits;
-        unpack_word(keep[lane], units, to, end);
+      for (int i = 0; i < count; ++i) {
+        word = word + 1 == words ? 0 : word + 1;
+        const int units = word == 0 ? job.last_units() : kWordUnits;
+        unpack_word(keep[i / kLanes][i % kLanes], units, to, end);
         to += units;
       }
     }
