@@ -4,6 +4,8 @@ import contextlib
 
 import torch
 
+import mcdrop
+
 EPSILON = torch.finfo(torch.float32).eps
 
 
@@ -33,3 +35,12 @@ def scattered(x, generator):
     room = torch.full([x.shape[axis] + 1 for axis in order], torch.nan, dtype=x.dtype)
     room = room.permute([order.index(axis) for axis in range(x.dim())])
     return room[tuple(slice(1, None) for _ in order)].copy_(x)
+
+
+@torch.no_grad()
+def assert_like_reference(module, x, samples=30, **settings):
+    """Through the whole of mcdrop, against the plain loop."""
+    head = mcdrop.MCDropout(module, output="identity", samples=samples, **settings).eval()
+    got, expected = head.predict(x, seed=3), mcdrop.reference.predict(head, x, seed=3)
+    assert got.std.max() > 1e-3
+    torch.testing.assert_close(got[:4], tuple(field.float() for field in expected[:4]))

@@ -1,13 +1,17 @@
 """Exact rewrites of a graph, for one shape of input. They change only how its values round."""
 
+from .attention import attention
 from .canonical import canonical
+from .cells import runs_of_cells
 from .chains import chains
 from .channels import channel_masks_as_products, late_channel_masks
 from .endings import without_endings
 from .joins import split_at_joins
 from .needed import only_what_is_needed
+from .recurrent import recurrent_layers
 from .shares import convolutions_by_shares
 from .siblings import joined_siblings
+from .stacks import joined_steps
 from .upsampling import folded_upsampling
 from .views import fewer_views
 
@@ -15,7 +19,11 @@ from .views import fewer_views
 BEFORE_TILES = (canonical, fewer_views, without_endings)
 # In this order. `canonical` returns to take the calls that those before it have made.
 WITHIN_A_TILE = (
+    runs_of_cells,
+    joined_steps,
     only_what_is_needed,
+    recurrent_layers,
+    attention,
     late_channel_masks,
     split_at_joins,
     convolutions_by_shares,
