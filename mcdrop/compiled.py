@@ -62,7 +62,7 @@ class Compilable(Wrapper):
         text, meaning, expected = known
         for entry, other in zip(entries, expected):  # comparing them makes dynamo guard on each
             assert entry[1] is None or entry[1] == other[1]
-        arguments = ops.arguments_of(text, constants, self._engine.uses_kernel, masks, request)
+        arguments = ops.arguments_of(text, constants, masks, request)
         form = Form(BARE, (Meaning(*meaning),), (constants[0].dtype,))
         return [torch.ops.mcdrop.sample(*arguments)], form
 

@@ -14,10 +14,11 @@ from .capture.bind import Knowledge, Wishes, bind
 from .capture.bound import Bound, Form
 from .capture.passes import Arguments, ModuleCall
 from .capture.rates import Rates
+from .capture.repeat import Repeats
 from .core import private
 from .core.masks import Masks
 from .core.moments import Request, Results
-from .run import kernel
+from .run import first_use, kernel
 from .run.route import GraphRoute, results_of
 from .settings import Settings
 from .shortcut import Shortcut
@@ -29,8 +30,8 @@ BARE = ((),)
 class Engine:
     """What a head learns and says in its calls. A copy of the head starts with a new one."""
 
-    def __init__(self, uses_kernel: bool) -> None:
-        self.uses_kernel, self.knowledge = uses_kernel, Knowledge()
+    def __init__(self, expects_fusing: bool) -> None:
+        self.expects_fusing, self.knowledge = expects_fusing, Knowledge()
         self.key = uuid.uuid4().hex
         self.was_fused: bool | None = None
         """In the last recorded call."""
@@ -38,6 +39,7 @@ class Engine:
         """What compiled programs refer to."""
         self._reading: layers.Reading | None = None
         self._shortcut: Shortcut | None = None
+        self._repeats: tuple[Settings, Repeats] | None = None
         self._warned: set[str] = set()
 
     def _warn(self, message: str) -> None:
@@ -45,16 +47,18 @@ class Engine:
             self._warned.add(message)
             warnings.warn(f"mcdrop: {message}", stacklevel=5)
 
-    def warn_unfused(self, obstacle: str) -> None:
-        if obstacle and self.uses_kernel:
+    def warn_unfused(self, obstacle: str, device: torch.device | None = None) -> None:
+        if obstacle and device and not self.expects_fusing:
+            first_use.check_for_masks(device)
+        elif obstacle and self.expects_fusing:
             self._warn(
-                f"this head is not fused, because {obstacle}. It runs in PyTorch, with the same "
-                "statistics. mcdrop.MCDropout does that without a warning."
+                f"this head is not fused, because {obstacle}. PyTorch takes over from the "
+                "kernel where it must, with the same statistics. mcdrop.MCDropout does that "
+                "without a warning."
             )
 
     def wishes(self, settings: Settings) -> Wishes:
-        own = settings.output, settings.p, settings.class_axis, settings.shared_masks
-        return Wishes(*own, self.uses_kernel)
+        return Wishes(settings.output, settings.p, settings.class_axis, settings.shared_masks)
 
     def _read(self, module: nn.Module) -> tuple[layers.Reading, list[Any]] | None:
         reading = self._reading
@@ -93,8 +97,6 @@ class Engine:
             self.warn_unfused(kernel.obstacle(found[0].chain, torch.float32, torch.device("cpu")))
 
     def is_fused(self, module: nn.Module, settings: Settings) -> bool:
-        if not self.uses_kernel:
-            return False
         obstacle = self._layers_obstacle(module, settings)
         if obstacle is not None:
             return not obstacle and self.was_fused is not False
@@ -119,9 +121,7 @@ class Engine:
                 raise TypeError(f"the head's input is a {type(x).__name__}; expected a tensor")
             return None
         direct, entries, tensors = found
-        return GraphRoute(
-            direct.graph, layers.constants_of(x, entries, tensors), self.uses_kernel
-        ), direct
+        return GraphRoute(direct.graph, layers.constants_of(x, entries, tensors)), direct
 
     def bind(self, call: ModuleCall, wishes: Wishes, request: Request) -> Bound:
         """Runs the module's pass, and warns of what it shows."""
@@ -132,7 +132,7 @@ class Engine:
         if bound.route is None:
             return bound
         obstacle, route = bound.obstacle, bound.replay
-        if not obstacle and route is not None and self.uses_kernel:
+        if not obstacle and route is not None:
             with private.untraced() if private.is_traced() else contextlib.nullcontext():
                 obstacle = route.obstacle(wishes.shared_masks, request)
         self.was_fused = not obstacle
@@ -140,10 +140,10 @@ class Engine:
             for note in bound.notes:
                 self._warn(note)
             if bound.slow:
-                start = "this head is not fused, and" if self.uses_kernel else "this module"
+                start = "this head is not fused, and" if self.expects_fusing else "this module"
                 self._warn(f"{start} runs whole once for each sample, because {bound.slow}")
             else:
-                self.warn_unfused(obstacle)
+                self.warn_unfused(obstacle, call.device)
         except Warning:  # the caller has made it an error
             bound.undo()
             raise
@@ -161,16 +161,22 @@ class Engine:
         """The results, the form of the sampled outputs, and what the plain pass returned."""
         if self._shortcut and (taken := self._shortcut.run(settings, arguments, masks, request)):
             return taken
+        if self._repeats is None or self._repeats[0] is not settings:
+            self._repeats = settings, Repeats(module)
+        repeats = self._repeats[1]
+        if repeated := repeats.follow(arguments, needs_output):
+            return results_of(repeated.route, masks, request), repeated.form, repeated.output
         if found := self.direct_route(module, settings, arguments):
             route, direct = found
             results, x = results_of(route, masks, request), route.tensors[0]
-            if self.uses_kernel:
-                self.warn_unfused(kernel.obstacle(direct.chain, x.dtype, x.device))
+            self.warn_unfused(kernel.obstacle(direct.chain, x.dtype, x.device), x.device)
             form, self.was_fused = Form(BARE, (direct.meaning,), (x.dtype,)), None
             self._shortcut = Shortcut.of(self._reading, settings, route, form, request)
             return results, form, None
         bound = self.bind(ModuleCall(module, arguments, masks), self.wishes(settings), request)
         results = [] if bound.route is None else results_of(bound.route, masks, request)
+        if not (private.is_traced() or private.is_transforming()):
+            repeats.learn(bound, needs_output)
         return results, bound.form, bound.finish(needs_output and tuple(bound.form.paths) != BARE)
 
 

@@ -75,7 +75,7 @@ def _route(route: GraphRoute | None, obstacle: str, masks: Masks, request: Reque
     if program.whole:
         x, *tensors = operands = program.whole.operands(route.tensors)
         return program.whole.job(operands, masks.shared, request).describe(x, tensors, masks)
-    obstacle = obstacle or (route.obstacle(masks.shared, request) if route.fused else "")
+    obstacle = obstacle or route.obstacle(masks.shared, request)
     assert not isinstance(program.runner, Whole)
     return program.runner.describe() + (
         f"; it is not fused, because {obstacle}" if obstacle else ""

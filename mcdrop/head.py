@@ -1,4 +1,4 @@
-"""FusedMCHead: the sampler that hands its chain to the kernels."""
+"""FusedMCHead: the sampler that says so when its module does not fit the fused kernel."""
 
 from .sampler import MCDropout
 
@@ -6,8 +6,8 @@ from .sampler import MCDropout
 class FusedMCHead(MCDropout):
     """Samples a module's dropout in eval mode, in one fused kernel.
 
-    It takes the arguments and calls of `MCDropout`. A module, device or dtype that the kernel
-    cannot take runs as it would there, with one warning that names the cause.
+    It takes the arguments and calls of `MCDropout`, and runs as that does. A module, device or
+    dtype that the kernel cannot take whole gets one warning that names the cause.
     """
 
-    _uses_kernel = True
+    _expects_fusing = True

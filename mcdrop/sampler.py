@@ -28,7 +28,7 @@ def arguments_of(x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argum
 
 
 class MCDropout(Compilable):
-    """Samples any module's dropout in eval mode, in PyTorch.
+    """Samples any module's dropout in eval mode.
 
     The module runs once, and only what depends on a dropout is repeated. In train mode this is the
     module itself. Its `state_dict` is the module's own, and each keyword argument can be set later.
@@ -48,7 +48,7 @@ class MCDropout(Compilable):
         class_axis: the softmax's axis. By default it is where the last weight layer's units end up.
     """
 
-    _uses_kernel: ClassVar[bool] = False
+    _expects_fusing: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class MCDropout(Compilable):
         class_axis: int | None = None,
     ) -> None:
         super().__init__(module)
-        vars(self).update(_engine=Engine(self._uses_kernel))
+        vars(self).update(_engine=Engine(self._expects_fusing))
         self._configure(
             Settings(output, samples, p, confidence, behavior, shared_masks, class_axis)
         )
@@ -238,4 +238,4 @@ class MCDropout(Compilable):
         nn.Module.__setstate__(
             self, {name: value for name, value in state.items() if name not in unused}
         )
-        vars(self).update(_engine=Engine(self._uses_kernel))
+        vars(self).update(_engine=Engine(self._expects_fusing))

@@ -534,6 +534,10 @@ def check(seed):
         )
         with warnings.catch_warnings(record=True) as caught, context():
             warnings.simplefilter("always")
+            if not is_stateful and seed % 2:  # so that the call below takes a known course
+                for _ in range(3):
+                    other = torch.randn_like(x).requires_grad_(wants_gradient)
+                    head.predict(other, shift) if turn == 1 else head.sample(other, shift=shift)
             if turn == 1:
                 result = head.predict(x, shift, **call)
                 got = torch.stack([result.mean, result.std])

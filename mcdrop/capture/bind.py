@@ -44,7 +44,6 @@ class Wishes(NamedTuple):
     p: P
     class_axis: int | None
     shared_masks: bool
-    fused: bool
 
 
 class _Outputs(NamedTuple):
@@ -327,11 +326,8 @@ class _Binder:
             raise ValueError(errors[0][1])
         dtypes = [tensor.dtype for tensor in outputs.tensors]
         bound.form = Form([choice.path for choice in choices], known.meanings, dtypes)
-        bound.obstacle, bound.slow, bound.notes = (
-            known.obstacle,
-            known.finding.obstacle,
-            known.notes,
-        )
+        bound.obstacle, bound.notes = known.obstacle, known.notes
+        bound.slow, bound.is_checked = known.finding.obstacle, known.finding.is_conclusive
         if recorder is None or known.recording is None:
             bound.undo()
             bound.route = self._loop(bound, choices, known, errors)
@@ -345,9 +341,7 @@ class _Binder:
             for written in self._call.state.written:
                 recorder.preserve(written.tensor)
             bound.undo()
-        replay = GraphRoute(
-            known.recording.graph, known.recording.constants(recorder), self._wishes.fused
-        )
+        replay = GraphRoute(known.recording.graph, known.recording.constants(recorder))
         bound.route = (
             WithLoopGradients(replay, self._loop(bound, choices, known, []))
             if needs_loop

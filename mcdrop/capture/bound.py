@@ -59,6 +59,8 @@ class Bound:
     """Whether the pass had changed the module, and that has been taken back."""
     is_plain: bool = True
     """Whether the pass has computed what eval mode does."""
+    is_checked: bool = False
+    """Whether a real sample has shown that the route is right."""
     route: Route | None = None
     form: Form = dataclasses.field(default_factory=Form)
     obstacle: str = ""

@@ -26,10 +26,19 @@ _DROPOUTS = (
 _NORMS = (nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm1d)
 
 
-def _answers_within(layers: Collection[type[nn.Module]], answer: bool) -> dict[CodeType, bool]:
-    """Leaves out a `forward` that was patched before mcdrop was imported."""
+def _answers_within(
+    layers: Collection[type[nn.Module]], answer: bool
+) -> dict[int, tuple[CodeType, bool]]:
+    """By the id of the code, whose hash is slow.
+
+    Leaves out a `forward` that was patched before mcdrop was imported.
+    """
     own = [layer.forward for layer in layers]
-    return {f.__code__: answer for f in own if f.__globals__["__name__"].startswith("torch.nn.")}
+    return {
+        id(f.__code__): (f.__code__, answer)
+        for f in own
+        if f.__globals__["__name__"].startswith("torch.nn.")
+    }
 
 
 _KNOWN = _answers_within(_DROPOUTS, True) | _answers_within(_NORMS, False)
@@ -60,8 +69,8 @@ class Flags:
         if id(module) in self.assigned or id(module) in self._frozen:
             return self.assigned.get(id(module), False)
         code = frame.f_code
-        if code in _KNOWN:
-            return _KNOWN[code]
+        if id(code) in _KNOWN:
+            return _KNOWN[id(code)][1]
         place: tuple[Any, ...] = code, frame.f_lasti
         if code.co_name != "forward" and frame.f_back:  # a helper may serve several purposes
             place += frame.f_back.f_code, frame.f_back.f_lasti

@@ -129,7 +129,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        handler, kwargs = _handler_of(func), kwargs or {}
+        handler, kwargs = handler_of(func), kwargs or {}
         if self.replacements:
             args, kwargs = private.tree_map_only(Tensor, self.replaced, (args, kwargs))
         if handler is None:
@@ -348,7 +348,7 @@ _HANDLERS = {
 
 
 @functools.lru_cache(maxsize=4096)
-def _handler_of(function: Any) -> Callable[..., Any] | None:
+def handler_of(function: Any) -> Callable[..., Any] | None:
     """None for a function that only asks about a tensor."""
     name = name_of(function)
     if name in functions.METADATA or (name.startswith("is_") and name != "is_nonzero"):

@@ -1,7 +1,7 @@
 """Runs a module's Python: once for real, or as a trial that is undone."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -32,6 +32,13 @@ class Pass(Generic[Mode]):
 
 def never(_: Switch) -> bool:
     return False
+
+
+def run_under(
+    mode: TorchFunctionMode, flags: Flags, function: Callable[..., Any], arguments: Arguments
+) -> Any:
+    with private.uncompiled(), answering(flags), mode:
+        return function(*arguments.args, **arguments.kwargs)
 
 
 class _Journal(TorchFunctionMode):
@@ -71,11 +78,6 @@ class ModuleCall:
         self.outer_mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         """Sees each call after the pass's own mode has."""
 
-    @contextlib.contextmanager
-    def _entered(self, mode: TorchFunctionMode, flags: Flags) -> Iterator[None]:
-        with private.uncompiled(), answering(flags), self.outer_mode, mode:
-            yield
-
     def _inputs(self, mode: Interceptor) -> Arguments:
         given: dict[int, Tensor] = {}
 
@@ -103,8 +105,9 @@ class ModuleCall:
         if first_only:
             args, kwargs = args[:1], {}
         try:
-            with self._entered(mode, flags):
-                return Pass(mode, self.module(*args, **kwargs), flags.reads)
+            with self.outer_mode:
+                output = run_under(mode, flags, self.module, Arguments(args, kwargs))
+            return Pass(mode, output, flags.reads)
         except InputWritten:
             if self.copies_inputs:
                 raise RuntimeError(
@@ -125,9 +128,9 @@ class ModuleCall:
         """Lets lazy layers make their weights, which would otherwise look like noise."""
         if self.state.lazy:
             flags = Flags(self.state.modules, (), never)
-            args, kwargs = map_tensors(Tensor.clone, tuple(self.arguments))
-            with torch.no_grad(), self._entered(_Journal(self.state), flags):
-                self.module(*args, **kwargs)
+            arguments = Arguments(*map_tensors(Tensor.clone, tuple(self.arguments)))
+            with torch.no_grad():
+                run_under(_Journal(self.state), flags, self.module, arguments)
             self.state.restore()
             self.state = State(self.module, self.arguments, self.replacements.values())
 
@@ -141,8 +144,7 @@ class ModuleCall:
         if self.overrides_train() and not has_scripts:  # whose flags would change for real
             flags = Flags(modules, (), never)
             try:
-                with self._entered(_Journal(self.state), flags):
-                    self.module.train()
+                run_under(_Journal(self.state), flags, self.module.train, Arguments((), {}))
             except NotImplementedError:  # as that of an exported program does
                 return
             finally:

@@ -7,6 +7,7 @@ about to be written.
 
 import collections
 import functools
+import itertools
 import operator
 import threading
 import types
@@ -67,6 +68,12 @@ def _same(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
+def _contents_of(mappings: list[Any]) -> list[Any]:
+    """All keys and values in one list, which can be compared without a loop in Python."""
+    views: tuple[Iterable[Any], ...] = *map(dict.keys, mappings), *map(dict.values, mappings)
+    return list(itertools.chain.from_iterable(views))
+
+
 def _brief(value: Any) -> Any:
     return value if type(value) in _ATOMS else type(value)
 
@@ -84,6 +91,8 @@ class State:
         self.written: list[_Written] = []
         self._empty: list[Any] = []
         self._mappings: list[tuple[Any, dict[Any, Any]]] = []
+        self._contents: list[Any] | None = None
+        """Of all those mappings, as `_contents_of` lists them."""
         self._collections: list[tuple[Any, list[Any]]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._variables: list[_Variable] = []
@@ -206,10 +215,12 @@ class State:
         """For each change, a description that two passes can be compared by, and its undoing."""
         for container in filter(None, self._empty):
             yield (id(container), len(container)), container.clear
-        for mapping, saved in self._mappings:
-            if not _same(dict.values(mapping), saved.values()) or saved.keys() != dict.keys(
-                mapping
-            ):
+        if self._contents is None:
+            self._contents = _contents_of([saved for _, saved in self._mappings])
+        are_same = _same(_contents_of([own for own, _ in self._mappings]), self._contents)
+        for mapping, saved in () if are_same else self._mappings:
+            has_same_keys = saved.keys() == dict.keys(mapping)
+            if not has_same_keys or not _same(dict.values(mapping), saved.values()):
                 now = [(key, _brief(value)) for key, value in dict.items(mapping)]
                 yield (id(mapping), now), functools.partial(_refill_mapping, mapping, saved)
         for collection, items in self._collections:
@@ -227,6 +238,9 @@ class State:
                 yield (variable.name, _brief(now)), functools.partial(_assign, *variable)
         for written in reversed(self.written):
             yield id(private.storage_of(written.memory)), functools.partial(_rewrite, written)
+
+    def has_changed(self) -> bool:
+        return any(True for _ in self._changes())
 
     def restore(self) -> list[Any]:
         """Returns descriptions of what had changed."""

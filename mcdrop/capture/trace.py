@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..core import private
 from ..graph import functions
 from ..graph.call import Call, tensors_in
+from .course import Course
 from .flags import Switch
 from .interceptor import Address, Interceptor, Site
 from .recorder import Recorder
@@ -117,6 +118,7 @@ class Tracer(Interceptor):
     ) -> None:
         super().__init__(*args, **kwargs)
         self.trace, self.recorder, self._naming = Trace(), recorder, naming
+        self.course = Course(self.state.held) if recorder and not private.is_faking() else None
         self.differentiable: list[Tensor] = []
         """The tensors from before the pass that it used, and that require a gradient."""
         self.has_hidden_step = False
@@ -175,6 +177,8 @@ class Tracer(Interceptor):
         self._replaced = {id(new): key for key, new in self.replacements.items()}
         for tensor in arguments:
             self.value_of(tensor)
+            if self.course:
+                self.course.add_tensor(tensor)
 
     def _log(
         self, what: Any, inputs: tuple[int, ...], made: list[Tensor], fills: bool = False
@@ -189,6 +193,8 @@ class Tracer(Interceptor):
         inputs = tuple([self.value_of(operand) for operand in operands])
         pending = self.recorder and self.recorder.before(call, operands, written)
         result = function(*args, **kwargs)
+        if self.course:
+            self.course.add(call, operands, result, bool(pending))
         made = written or tensors_in(result)
         if made and not written and operands and result is operands[0]:
             return result  # such as a cast to the dtype that it had
@@ -204,6 +210,9 @@ class Tracer(Interceptor):
         inputs = (self.value_of(x),)
         result = super().draw(x, site)
         self._log(site, inputs, [result])
+        if self.course:
+            self.course.is_repeatable &= not site.is_noise
+            self.course.add(site, [x], result, True)
         if self.recorder:
             self.recorder.drawn(site.operation, x, result, len(self.trace.events) - 1)
         return result

@@ -13,9 +13,9 @@ _DEVICES = ("cuda", "cpu")
 
 
 def current() -> Autocast:
-    enabled = (
-        filter(torch.is_autocast_enabled, _DEVICES) if private.is_any_autocast_enabled() else ()
-    )
+    if not private.is_any_autocast_enabled():
+        return None
+    enabled = filter(torch.is_autocast_enabled, _DEVICES)
     return next(((kind, torch.get_autocast_dtype(kind)) for kind in enabled), None)
 
 

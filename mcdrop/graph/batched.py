@@ -32,8 +32,11 @@ class Batched(abc.ABC):
     has_weights: ClassVar[bool] = False
     """Whether it stands for a weight layer that is outside the fused kernel."""
     draws: ClassVar[bool] = False
-    is_fresh: ClassVar[bool] = True
-    """Whether its results never share memory with an operand."""
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether its result is known to have memory of its own, which may be written over."""
+        return False
 
     @abc.abstractmethod
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
@@ -69,7 +72,6 @@ class View(Batched):
     split: Shape
     order: tuple[int, ...]
     shape: Shape
-    is_fresh = False
 
     @staticmethod
     def reshape(shape: Sequence[int]) -> "View":
@@ -118,7 +120,6 @@ class Narrow(Batched):
     place: Place
     start: int
     length: int
-    is_fresh = False
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         return [self.of(operands[0], sampled[0])]
@@ -161,7 +162,10 @@ class Along(Batched):
     data: int
     """How many of the first operands are broadcast together. The others are never sampled."""
     rank: int
-    is_fresh = False  # a cast may return its operand
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.call.name in ("linear", "add", "mul", "softmax")
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         if self.data > 1:
@@ -180,7 +184,7 @@ class Product(Batched):
     """`torch.matmul` of two operands with at least two axes each."""
 
     rank: int
-    label = "matmul"
+    label, is_fresh = "matmul", True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         left, right = (_with_rank(x, self.rank) if own else x for x, own in zip(operands, sampled))
@@ -199,6 +203,7 @@ class ByExample(Batched):
     """A convolution or the like on `[examples, channels, ...]`, its only sampled operand."""
 
     call: Call
+    is_fresh = True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         x, *others = operands

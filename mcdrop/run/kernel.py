@@ -23,6 +23,8 @@ Preferences = tuple[str | None, bool]
 
 
 def tensor_obstacle(dtype: torch.dtype, device: torch.device) -> str:
+    if _native.route_variable() == "pytorch":
+        return 'MCDROP_ROUTE is "pytorch"'
     return first_use.obstacle(device) if dtype in DTYPES else f"there is no kernel for {dtype}"
 
 
@@ -80,8 +82,8 @@ def _job(
     route, tf32 = preferred
     if route and route not in ROUTES:
         raise ValueError(
-            f'MCDROP_ROUTE is {route!r}; expected "fused" or "library", or no value to let mcdrop '
-            "choose"
+            f'MCDROP_ROUTE is {route!r}; expected "fused", "library" or "pytorch", or no value to '
+            "let mcdrop choose"
         )
     kind: type[Job] = FusedJob
     if (route or _cheaper_route(chain, request.samples, tf32, x, tensors)) == "library":

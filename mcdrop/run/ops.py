@@ -15,6 +15,7 @@ from .gradients import gradients_of
 from .plan import Plan, plan_for
 
 # The graph's constants are the tensors and the sizes; `is_size` says which comes next.
+# `fused` is ignored, but stored programs pass it.
 # `more_rows` adds to `row_offset`. Being a tensor, it can change without a new compilation.
 _CALL = (
     "Tensor[] tensors, Tensor seed, Tensor? more_rows, SymInt[] sizes, bool[] is_size, str graph, "
@@ -34,7 +35,7 @@ def _unpack(
     sizes: Sequence[int],
     is_size: Sequence[bool],
     text: str,
-    fused: bool,
+    _fused: bool,
     row_offset: int,
     shared_masks: bool,
     *request: Any,
@@ -45,7 +46,7 @@ def _unpack(
     constants = [next(sources[own]) for own in is_size]
     row_offset += int(more_rows) if more_rows is not None and not private.is_faking() else 0
     return (
-        plan_for(from_text(text), fused),
+        plan_for(from_text(text)),
         constants,
         Masks(seed, row_offset, shared_masks),
         Request(*request),
@@ -120,7 +121,7 @@ def split_offset(row_offset: Any) -> tuple[Tensor | None, int]:
 
 
 def arguments_of(
-    text: str, constants: Sequence[Any], fused: bool, masks: Masks, request: Request
+    text: str, constants: Sequence[Any], masks: Masks, request: Request
 ) -> tuple[Any, ...]:
     is_size = [not isinstance(constant, Tensor) for constant in constants]
     tensors = [constant for constant, own in zip(constants, is_size) if not own]
@@ -138,15 +139,13 @@ def arguments_of(
         sizes,
         is_size,
         text,
-        fused,
+        True,
         offset,
         masks.shared,
         *request,
     )
 
 
-def sample(
-    graph: Graph, constants: Sequence[Any], fused: bool, masks: Masks, request: Request
-) -> Results:
-    flat = torch.ops.mcdrop.sample(*arguments_of(to_text(graph), constants, fused, masks, request))
+def sample(graph: Graph, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
+    flat = torch.ops.mcdrop.sample(*arguments_of(to_text(graph), constants, masks, request))
     return request.grouped(flat, graph.meanings)

@@ -16,7 +16,7 @@ from ..graph.call import Call
 from ..graph.chain import Chain, describe
 from ..graph.draft import Draft
 from ..graph.graph import Graph, Spec
-from . import first_use, kernel
+from . import kernel
 from .program import Program, sample_elements
 from .replay import Replay, values_of
 
@@ -45,9 +45,8 @@ def _moves(call: Call | None, device: torch.device) -> bool:
 
 
 class Plan:
-    def __init__(self, graph: Graph, fused: bool) -> None:
-        """`fused` allows the kernels."""
-        self.graph, self.fused = graph, fused
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
         self._chains = [node for node in graph.nodes if isinstance(node.operation, Chain)]
         self._programs: dict[Any, Program] = {}
         self._chunk_sizes: dict[Any, int] = {}
@@ -91,7 +90,7 @@ class Plan:
     def program(self, constants: Sequence[Any], shared_masks: bool, request: Request) -> Program:
         x = _first_tensor(constants)
         # An obstacle is not remembered, since that of a graph's capture ends with the capture.
-        has_kernels = self.fused and not self.kernel_obstacle(constants)
+        has_kernels = not self.kernel_obstacle(constants)
         key = request, shared_masks, has_kernels, kernel.preferences(x), _described(constants)
         if known := self._programs.get(key):
             return known
@@ -112,8 +111,6 @@ class Plan:
     def run(self, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
         if _first_tensor(constants).is_meta:
             return self.empty_results(constants, request)
-        if not self.fused:
-            first_use.check_for_masks(masks.seed.device)
         return self.program(constants, masks.shared, request).run(constants, masks, request)
 
     def empty_results(self, constants: Sequence[Any], request: Request) -> Results:

@@ -83,6 +83,8 @@ class _Chunks:
     """Draws a graph's samples a chunk at a time."""
 
     def __init__(self, draft: Draft, request: Request) -> None:
+        for rewrite in rewrites.FOR_CHUNKS:
+            rewrite(draft)
         self.replay = Replay(draft.graph())
         self._run_chain = kernel.chain_in_kernel if draft.has_kernels else chain_in_torch
         self._samples = request.samples if self.replay.nodes else 1

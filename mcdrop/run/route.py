@@ -44,14 +44,13 @@ class GraphRoute(NamedTuple):
     graph: Graph
     tensors: Sequence[Any]
     """The graph's constants."""
-    fused: bool
 
     @property
     def meanings(self) -> Sequence[Meaning]:
         return self.graph.meanings
 
     def run(self, tensors: Sequence[Any], masks: Masks, request: Request) -> Results:
-        return plan_for(self.graph, self.fused).run(tensors, masks, request)
+        return plan_for(self.graph).run(tensors, masks, request)
 
     def gradients(
         self,
@@ -62,15 +61,15 @@ class GraphRoute(NamedTuple):
         results: Results,
         grads: Results,
     ) -> Sequence[Tensor | None]:
-        plan = plan_for(self.graph, self.fused)
+        plan = plan_for(self.graph)
         return gradients_of(plan, tensors, wanted, masks, request, results, grads)
 
     def program(self, shared_masks: bool, request: Request) -> Program:
-        return plan_for(self.graph, self.fused).program(self.tensors, shared_masks, request)
+        return plan_for(self.graph).program(self.tensors, shared_masks, request)
 
     def obstacle(self, shared_masks: bool, request: Request) -> str:
         """Why some weight layer does not run in the kernels."""
-        return plan_for(self.graph, self.fused).obstacle(self.tensors, shared_masks, request)
+        return plan_for(self.graph).obstacle(self.tensors, shared_masks, request)
 
     def at_rate(self, rate: float) -> "GraphRoute":
         return self._replace(graph=with_rate(self.graph, rate))
@@ -140,6 +139,6 @@ def results_of(route: Route, masks: Masks, request: Request) -> Results:
         if private.is_jit_tracing():
             raise RuntimeError("torch.jit cannot trace a sampling head; use torch.export")
         assert isinstance(route, GraphRoute)
-        return ops.sample(route.graph, tensors, route.fused, masks, request)
+        return ops.sample(route.graph, tensors, masks, request)
     flat = _Sampled.apply(route, masks, request, masks.seed, *tensors)
     return request.grouped(flat, route.meanings)

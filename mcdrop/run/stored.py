@@ -52,7 +52,7 @@ def _run(
     seed: Tensor,
     present: list[bool],
     text: str,
-    fused: bool,
+    _fused: bool,
     row_offset: int,
     given: str | None,
     samples: int,
@@ -72,7 +72,7 @@ def _run(
         own = softmax_axis(ending_axis, rank) if ending else None
         meaning = meaning._replace(axis=class_axis_of(class_axis, own, usual, rank))
     graph, masks = _graph(text, tuple(present), meaning), Masks(seed, row_offset, shared_masks)
-    return ops.sample(graph, constants, fused, masks, Request(samples, z, draws))[0]
+    return ops.sample(graph, constants, masks, Request(samples, z, draws))[0]
 
 
 _library.impl("run", _run, "CompositeImplicitAutograd")

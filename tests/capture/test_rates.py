@@ -126,9 +126,13 @@ def test_explain_names_each_source_the_prefix_and_the_route():
     ("kind", "build", "route"),
     [
         (FusedMCHead, chain, "the CPU kernel"),
-        (FusedMCHead, lambda: Custom(lambda m, x: m.b(m.drop(x)) / 2), "then PyTorch"),
+        (
+            FusedMCHead,
+            lambda: Custom(lambda m, x: m.b(m.drop(x)) / 2),
+            "a chain in the kernel, div",
+        ),
         (FusedMCHead, lambda: Custom(lambda m, x: m.b(m.drop(x).sin())), "because `sin` in Custom"),
-        (MCDropout, chain, "PyTorch, in chunks"),
+        (MCDropout, chain, "the CPU kernel"),
         (
             MCDropout,
             lambda: Custom(lambda m, x: x * m.drop(x).sum().item()),

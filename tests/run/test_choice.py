@@ -78,7 +78,7 @@ def test_each_call_reads_the_variable(device, monkeypatch):
     torch.testing.assert_close(means[0], means[1])
     monkeypatch.setenv("MCDROP_ROUTE", "cublas")
     with pytest.raises(
-        ValueError, match='MCDROP_ROUTE is \'cublas\'; expected "fused" or "library"'
+        ValueError, match='MCDROP_ROUTE is \'cublas\'; expected "fused", "library" or'
     ):
         head.predict(x)
 

@@ -46,7 +46,7 @@ def test_too_many_layers(device):
 def test_batch_norm_across_another_axis_than_the_units(device):
     module = nn.Sequential(*sequential(3, 0.3, "batch_norm"), nn.Linear(9, 4)).to(device)
     assert_falls_back(
-        FusedMCHead(module, output="softmax"), torch.randn(2, 3, 9, device=device), "different axes"
+        FusedMCHead(module, output="softmax"), torch.randn(2, 3, 9, device=device), "BatchNorm1d"
     )
 
 

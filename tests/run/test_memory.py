@@ -44,7 +44,8 @@ def test_peak_memory_of_the_cpu_kernel():
 
 @pytest.mark.parametrize("call", ["forward", "backward"])
 @pytest.mark.parametrize("kind", ["MCDropout", "network"])
-def test_peak_memory_in_pytorch(kind, call):
+def test_peak_memory_in_pytorch(kind, call, monkeypatch):
+    monkeypatch.setenv("MCDROP_ROUTE", "pytorch")
     # From three chunks on, since one chunk is still held while the next is drawn.
     assert growth(kind, call, 400, 10_000) < 4096
 

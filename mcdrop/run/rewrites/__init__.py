@@ -8,6 +8,7 @@ from .channels import channel_masks_as_products, late_channel_masks
 from .endings import without_endings
 from .joins import split_at_joins
 from .needed import only_what_is_needed
+from .one_pass import steps_in_one_pass
 from .recurrent import recurrent_layers
 from .shares import convolutions_by_shares
 from .siblings import joined_siblings
@@ -34,3 +35,5 @@ WITHIN_A_TILE = (
     fewer_views,
     chains,
 )
+# For a graph that is more than one chain.
+FOR_CHUNKS = (steps_in_one_pass,)

@@ -39,7 +39,7 @@ class SumOfShares(Batched):
     """Takes each channel's scale, the shares, and the bias if there is one."""
 
     shape: Shape
-    label, has_weights = "convolution by shares", True
+    label, has_weights, is_fresh = "convolution by shares", True, True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         scales, shares, *bias = operands

@@ -1,0 +1,36 @@
+"""Gives a chain with no weight layer to the kernel that takes its operands as they lie."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...graph.batched import Batched, Chunk
+from ...graph.chain import Chain
+from ...graph.draft import Draft, Value
+from ..steps import has_only_steps, steps_in_kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps(Batched):
+    chain: Chain
+    in_place: bool
+    label, draws = "steps in one pass", True
+
+    def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
+        return [steps_in_kernel(self.chain, operands, *chunk, self.in_place)]
+
+
+def _is_spent(x: Value) -> bool:
+    """Whether nothing else will read its memory."""
+    maker = x.operation
+    is_fresh = isinstance(maker, Chain) or (isinstance(maker, Batched) and maker.is_fresh)
+    return x.is_sampled and is_fresh and x.only_user is not None
+
+
+def steps_in_one_pass(draft: Draft) -> None:
+    for node in draft.sampled_nodes() if draft.has_kernels else ():
+        chain = node.operation
+        if isinstance(chain, Chain) and has_only_steps(chain):
+            node.operation = Steps(chain, _is_spent(node.inputs[0]))
