@@ -109,12 +109,9 @@ class NinjaBuild(build_ext):
             bindings.append("-DMCDROP_WITH_CUDA")
         objects["bindings.o"] = ("bindings.cpp", bindings)
         for name, flags in INSTRUCTION_SETS.get(platform.machine(), {"baseline": []}).items():
-            command = [*host, *flags, f"-DMCDROP_KERNEL={name}_kernel"]
-            objects[f"{name}.o"] = ("cpu/kernel.cpp", command)
-            command = [*host, *flags, f"-DMCDROP_PASSES={name}_passes"]
-            objects[f"{name}_passes.o"] = ("cpu/passes.cpp", command)
-            command = [*host, *flags, f"-DMCDROP_SEQUENCES={name}_sequences"]
-            objects[f"{name}_sequences.o"] = ("cpu/sequences.cpp", command)
+            for part in ("kernel", "passes", "sequences", "convolution"):
+                command = [*host, *flags, f"-DMCDROP_{part.upper()}={name}_{part}"]
+                objects[f"{name}_{part}.o"] = (f"cpu/{part}.cpp", command)
         # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
         link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]
         if nvcc:  # where the compiler from PyPI keeps that runtime

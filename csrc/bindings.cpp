@@ -6,6 +6,7 @@
 #include <new>
 
 #include "chunk_request.h"
+#include "convolution_request.h"
 #include "cpu/dispatch.h"
 #include "request.h"
 #include "sequence_request.h"
@@ -103,6 +104,14 @@ void run_sequences_on_cpu(const SequenceJob& job, int threads, int instruction_s
   run_released([&] { return entry(job, checked_threads(threads)); });
 }
 
+void convolve_on_cpu(const cpu::Convolution& sizes, int64_t samples, bool shared,
+                     std::array<Address, 5> addresses, double scale, int threads,
+                     int instruction_set) {
+  const cpu::Convolution job = mcdrop::bind(sizes, samples, shared, addresses, scale);
+  const auto convolve = cpu_build(instruction_set).convolve;
+  run_released([&] { return convolve(job, checked_threads(threads)); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -159,6 +168,13 @@ PYBIND11_MODULE(_native, module) {
            "places"_a, "dropout"_a)
       .def("run_cpu", &run_sequences_on_cpu<&cpu::Sequences::attend, cpu::Attention>, "threads"_a,
            "instruction_set"_a);
+
+  module.attr("CONVOLUTION_PANEL_OUTPUTS") = cpu::kPanelOutputs;
+  py::class_<cpu::Convolution>(module, "Convolution")
+      .def(py::init(&make_convolution), "rows"_a, "channels"_a, "outputs"_a, "taps"_a, "lines"_a,
+           "line_length"_a, "tap_offsets"_a, "line_starts"_a, "strides"_a)
+      .def("run_cpu", &convolve_on_cpu, "samples"_a, "shared"_a, "addresses"_a, "scale"_a,
+           "threads"_a, "instruction_set"_a);
 
 #ifdef MCDROP_WITH_CUDA
   module.attr("CUDA_BUILD") = cuda::describe_build();

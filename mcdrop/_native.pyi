@@ -7,6 +7,7 @@ MAX_STEPS: int
 MAX_ADDENDS: int
 MAX_WIDTH: int
 MAX_STAGE_SAMPLES: int
+CONVOLUTION_PANEL_OUTPUTS: int
 CUDA_BUILD: str | None
 
 def route_variable() -> str | None: ...
@@ -147,3 +148,26 @@ class Attention:
         dropout: Dropout,
     ) -> None: ...
     def run_cpu(self, threads: int, instruction_set: int) -> None: ...
+
+class Convolution:
+    def __init__(
+        self,
+        rows: int,
+        channels: int,
+        outputs: int,
+        taps: int,
+        lines: int,
+        line_length: int,
+        tap_offsets: int,
+        line_starts: int,
+        strides: Sequence[tuple[int, int]],
+    ) -> None: ...
+    def run_cpu(
+        self,
+        samples: int,
+        shared: bool,
+        addresses: Sequence[int],
+        scale: float,
+        threads: int,
+        instruction_set: int,
+    ) -> None: ...

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <vector>
 
+#include "convolution.h"
 #include "kernel.h"
 #include "passes.h"
 #include "sequences.h"
@@ -15,6 +16,7 @@ struct InstructionSet {
   const Kernel* kernel;
   const Passes* passes;
   const Sequences* sequences;
+  Convolve* convolve;
 };
 
 // Those that this machine can run, fastest first.
@@ -26,14 +28,16 @@ inline std::vector<InstructionSet> instruction_sets() {
                     __builtin_cpu_supports("bmi") && __builtin_cpu_supports("popcnt");
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", &avx512_kernel, &avx512_passes, &avx512_sequences});
+    sets.push_back(
+        {"avx512", &avx512_kernel, &avx512_passes, &avx512_sequences, avx512_convolution});
   }
-  if (avx2) sets.push_back({"avx2", &avx2_kernel, &avx2_passes, &avx2_sequences});
+  if (avx2) sets.push_back({"avx2", &avx2_kernel, &avx2_passes, &avx2_sequences, avx2_convolution});
 #endif
 #if defined(__aarch64__)
-  sets.push_back({"neon", &neon_kernel, &neon_passes, &neon_sequences});
+  sets.push_back({"neon", &neon_kernel, &neon_passes, &neon_sequences, neon_convolution});
 #else
-  sets.push_back({"baseline", &baseline_kernel, &baseline_passes, &baseline_sequences});
+  sets.push_back(
+      {"baseline", &baseline_kernel, &baseline_passes, &baseline_sequences, baseline_convolution});
 #endif
   return sets;
 }

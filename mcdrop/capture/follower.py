@@ -38,12 +38,12 @@ def _is_fixed(value: Any) -> bool:
 
 def _flat(args: Sequence[Any], kwargs: dict[str, Any] | None, has_groups: bool) -> Sequence[Any]:
     """A call's arguments and keywords in one sequence."""
-    given: Any = [*args, *kwargs.values(), *kwargs, len(args)] if kwargs else args
+    given: Sequence[Any] = [*args, *kwargs.values(), *kwargs, len(args)] if kwargs else args
     if not has_groups:
         return given
     flat = list[Any]()
     for one in given:
-        flat += (type(one), len(one), *one) if type(one) in (tuple, list) else (one,)
+        flat += [type(one), len(one), *one] if type(one) is tuple or type(one) is list else [one]
     return flat
 
 

@@ -1,11 +1,10 @@
 """A graph as it runs at given sizes: rewritten, in tiles of rows and chunks of samples."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..core import moments
 from ..core.masks import Masks, check_rows
@@ -17,7 +16,7 @@ from ..graph.chain import Chain
 from ..graph.draft import Draft, DraftNode
 from ..graph.graph import Drop
 from . import kernel, rewrites, tiles
-from .replay import Replay, chain_in_torch
+from .replay import Replay, Values, chain_in_torch
 from .summary import summarise
 from .whole import Whole
 
@@ -102,13 +101,15 @@ class _Chunks:
         most = max(1, min(int(self.room), moments.CHUNK_SAMPLES))
         self.size = -(-self._samples // -(-self._samples // most))
 
-    def _drawn(self, constants: Sequence[Any], masks: Masks) -> Iterator[list[Tensor]]:
-        shared = self.replay.start(constants)
-        for samples in moments.cut(range(self._samples), self.size):
-            yield self.replay.draw(shared, masks, samples, self._run_chain)
+    def results(self, shared: Values, masks: Masks, request: Request) -> Results:
+        chunks = (
+            self.replay.draw(shared, masks, samples, self._run_chain)
+            for samples in moments.cut(range(self._samples), self.size)
+        )
+        return summarise(chunks, self.replay.graph.meanings, request)
 
     def run(self, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
-        return summarise(self._drawn(constants, masks), self.replay.graph.meanings, request)
+        return self.results(self.replay.start(constants), masks, request)
 
     def describe(self) -> str:
         counts = collections.Counter(self._labels)
@@ -136,10 +137,13 @@ class _Tiles:
     def run(self, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
         check_rows(masks.row_offset, self._count)
         results: Results = []
+        shared: Values = {}
         for rows in moments.cut(range(self._count), self.size):
             chunks, parts = self._by_size[len(rows)]
             own_masks = masks._replace(row_offset=masks.row_offset + rows.start)
-            own = chunks.run(tiles.constants_of(constants, parts, rows), own_masks, request)
+            earlier = shared if len(rows) == self.size else None
+            shared = chunks.replay.start(tiles.constants_of(constants, parts, rows), earlier)
+            own = chunks.results(shared, own_masks, request)
             results = results or [
                 [fields[0].new_empty(shape) for shape in request.result_shapes(x.shape, meaning)]
                 for fields, (x, meaning, _) in zip(own, self._outputs)

@@ -109,9 +109,15 @@ class Replay:
         self._unbatched: set[int] = set()
         """The nodes that vmap has refused."""
 
-    def start(self, constants: Sequence[Any]) -> Values:
-        """The values that all samples share."""
-        return after_plain_run(self.once, values_of(constants))
+    def start(self, constants: Sequence[Any], earlier: Values | None = None) -> Values:
+        """The values that all samples share. Those of the same constants come from `earlier`."""
+        values = values_of(constants)
+        for node in self.once:
+            if earlier and all(values[x] is earlier[x] for x in node.inputs):
+                values.update((x, earlier[x]) for x in node.results)
+            else:
+                after_plain_run([node], values)
+        return values
 
     def plain(self, constants: Sequence[Any]) -> list[Tensor]:
         """The outputs without dropout, for their shapes."""

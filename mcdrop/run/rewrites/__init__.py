@@ -12,6 +12,7 @@ from .one_pass import steps_in_one_pass
 from .recurrent import recurrent_layers
 from .shares import convolutions_by_shares
 from .siblings import joined_siblings
+from .skipping import convolutions_in_kernel
 from .stacks import joined_steps
 from .upsampling import folded_upsampling
 from .views import fewer_views
@@ -29,6 +30,7 @@ WITHIN_A_TILE = (
     split_at_joins,
     convolutions_by_shares,
     folded_upsampling,
+    convolutions_in_kernel,
     channel_masks_as_products,
     joined_siblings,
     canonical,

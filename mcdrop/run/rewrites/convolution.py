@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...graph import functions
 from ...graph.batched import ByExample, Shape
 from ...graph.call import Call
 from ...graph.draft import Draft, DraftNode, Value
@@ -20,14 +21,17 @@ class Convolution(NamedTuple):
     dilation: Shape
     shape: Shape
     """Of the result."""
+    transposed: bool = False
 
     @staticmethod
-    def of(node: DraftNode) -> "Convolution | None":
-        if node.name not in ("conv1d", "conv2d", "conv3d") or not isinstance(
-            node.operation, ByExample
-        ):
+    def of(node: DraftNode, or_transposed: bool = False) -> "Convolution | None":
+        transposed = "transpose" in node.name
+        is_layer = node.name in functions.CONVOLUTIONS and isinstance(node.operation, ByExample)
+        if not is_layer or (transposed and not or_transposed):
             return None
-        given = node.read("input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
+        last = {"output_padding": 0, "groups": 1} if transposed else {"dilation": 1}
+        defaults = {"bias": None, "stride": 1, "padding": 0, **last, "groups": 1, "dilation": 1}
+        given = node.read("input", "weight", **defaults)
         window, padding = given["weight"].shape[2:], given["padding"]
 
         def for_each_axis(value: Any) -> Shape:
@@ -41,14 +45,13 @@ class Convolution(NamedTuple):
         if isinstance(padding, str):
             padding = [one // 2 * (padding == "same") for one in reach]
         settings = stride, for_each_axis(padding), dilation
-        return Convolution(
-            given["input"], given["weight"], given["bias"], *settings, node.result.shape
-        )
+        tensors = given["input"], given["weight"], given["bias"]
+        return Convolution(*tensors, *settings, node.result.shape, transposed)
 
     @property
     def window(self) -> Shape:
         return self.weight.shape[2:]
 
     def add_to(self, draft: Draft) -> Value:
-        call, inputs = Call.of(getattr(torch, f"conv{len(self.window)}d"), self[:-1], {})
+        call, inputs = Call.of(getattr(torch, f"conv{len(self.window)}d"), self[:6], {})
         return draft.add(ByExample(call), inputs, self.shape)

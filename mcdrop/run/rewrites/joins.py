@@ -8,8 +8,10 @@ from torch.nn import functional
 
 from ...graph.batched import Along, Concatenate
 from ...graph.draft import Draft, DraftNode, Value
+from .channels import channel_drop
 from .convolution import Convolution
 from .shares import shares_pay
+from .skipping import kernel_pays
 from .upsampling import upsampled
 
 # Each part costs a pass over the layer's result, which is worth about this many multiply-adds.
@@ -48,7 +50,8 @@ def _split_convolution(draft: Draft, node: DraftNode, whole: Convolution) -> Non
 
     def is_cheaper_alone(x: Value) -> bool:
         own = whole._replace(input=x)
-        return not x.is_sampled or shares_pay(draft, own) or bool(upsampled(own))
+        skips = channel_drop(x) and kernel_pays(draft, own)
+        return bool(not x.is_sampled or skips or shares_pay(draft, own) or upsampled(own))
 
     _sum_of_parts(draft, node, 1, layer, is_cheaper_alone)
 

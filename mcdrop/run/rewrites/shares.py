@@ -1,6 +1,7 @@
 """A convolution after a channel mask on the prefix: each channel's share of it is computed once.
 
 A sample is then a sum of shares, which takes one multiply-add where the convolution takes a window.
+This is for torch's own products, as on a GPU. The CPU's convolution kernel does the same by itself.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from ...graph.batched import Batched, Chunk, Shape
 from ...graph.draft import Draft
 from .channels import channel_drop, scales_of
 from .convolution import Convolution
+from .skipping import fits_kernel
 
 MOST_SHARE_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 24}
 # In multiply-adds: writing a share and reading it again, and all the calls that shares take.
@@ -67,7 +69,7 @@ def shares_pay(draft: Draft, layer: Convolution) -> bool:
 def convolutions_by_shares(draft: Draft) -> None:
     for node in draft.sampled_nodes():
         layer = Convolution.of(node)
-        if layer is None or not shares_pay(draft, layer):
+        if layer is None or fits_kernel(draft, layer) or not shares_pay(draft, layer):
             continue
         x, settings = layer.input.maker.inputs[0], (layer.stride, layer.padding, layer.dilation)  # type: ignore[union-attr]
         shape = (*x.shape[:2], math.prod(layer.shape[1:]))

@@ -12,13 +12,19 @@ from torch.nn import functional
 
 from ...graph.batched import ByExample, Shape
 from ...graph.call import Call
-from ...graph.draft import Draft
+from ...graph.draft import Draft, Value
+from .channels import channel_drop
 from .convolution import Convolution
+
+
+def _undropped(x: Value) -> Value:
+    """A channel mask may have moved past the upsampling, and can move back."""
+    return x.maker.inputs[0] if x.maker and channel_drop(x) else x
 
 
 def upsampled(layer: Convolution) -> Shape | None:
     """The factors by which its input has been upsampled, if that can be folded in and pays."""
-    x, node = layer.input, layer.input.maker
+    x, node = layer.input, _undropped(layer.input).maker
     if node is None or node.name != "interpolate" or not isinstance(node.operation, ByExample):
         return None
     given = node.read("input", "size", "scale_factor", mode="nearest")
@@ -58,6 +64,8 @@ def folded_upsampling(draft: Draft) -> None:
         weight = draft.call(_summed_taps, layer.weight, factors, shape=shape)
         padding = [size - 1 - own for size, own in zip(window, layer.padding)]
         function = getattr(torch, f"conv_transpose{len(window)}d")
-        source = layer.input.maker.inputs[0]  # type: ignore[union-attr]
+        source = _undropped(layer.input).maker.inputs[0]  # type: ignore[union-attr]
+        if drop := channel_drop(layer.input):
+            source = draft.add(drop, [source], source.shape)
         call, operands = Call.of(function, (source, weight, layer.bias, factors, padding), {})
         draft.replace(node.result, draft.add(ByExample(call), operands, layer.shape))

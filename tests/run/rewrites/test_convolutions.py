@@ -7,6 +7,7 @@ from torch.nn import functional
 from mcdrop.run.rewrites import shares
 from mcdrop.run.rewrites.channels import channel_masks_as_products, late_channel_masks
 from mcdrop.run.rewrites.joins import split_at_joins
+from mcdrop.run.rewrites.skipping import convolutions_in_kernel
 from mcdrop.run.rewrites.upsampling import folded_upsampling
 
 each_rank = pytest.mark.parametrize("axes", [1, 2, 3])
@@ -64,7 +65,7 @@ def test_nan_survives_a_late_mask():
 def test_shares(axes, settings, monkeypatch):
     monkeypatch.setattr(shares, "CALLS_COST", 0)
     module = nn.Sequential(layer("Dropout", axes), layer("Conv", axes, 6, 5, 3, **settings))
-    draft = rewritten(module, maps(axes), shares.convolutions_by_shares)
+    draft = rewritten(module.double(), maps(axes).double(), shares.convolutions_by_shares)
     assert "SumOfShares" in names(draft)
 
 
@@ -79,7 +80,8 @@ def test_shares(axes, settings, monkeypatch):
     ids=["few samples", "no window", "groups", "too large"],
 )
 def test_shares_are_taken_only_where_they_pay(convolution, side, samples):
-    module, x = nn.Sequential(nn.Dropout2d(), convolution), torch.randn(1, 32, side, side)
+    module = nn.Sequential(nn.Dropout2d(), convolution).double()
+    x = torch.randn(1, 32, side, side, dtype=torch.float64)
     assert "conv2d" in names(rewritten(module, x, shares.convolutions_by_shares, samples=samples))
 
 
@@ -127,7 +129,14 @@ def test_a_join_of_positions_is_not_split():
     assert "Concatenate" in names(rewritten(module, maps(2), split_at_joins))
 
 
-def test_all_rewrites_together_on_a_decoder():
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [
+        (torch.float32, {"SkippingConvolution"}),
+        (torch.float64, {"SumOfShares", "conv_transpose2d"}),
+    ],
+)
+def test_all_rewrites_together_on_a_decoder(dtype, expected):
     def forward(m, x):
         low = functional.dropout2d(functional.max_pool2d(x, 4), 0.5, m.training)
         for conv, skip in ((m.a, functional.max_pool2d(x, 2)), (m.b, x)):
@@ -136,6 +145,37 @@ def test_all_rewrites_together_on_a_decoder():
         return low
 
     module = Function(forward, a=nn.Conv2d(16, 8, 3, padding=1), b=nn.Conv2d(16, 8, 3, padding=1))
-    found = names(rewritten(module, torch.randn(2, 8, 32, 32)))
-    assert {"SumOfShares", "conv_transpose2d"} <= set(found)
+    found = names(rewritten(module.to(dtype), torch.randn(2, 8, 32, 32, dtype=dtype)))
+    assert expected <= set(found)
     assert not {"conv2d", "Concatenate", "interpolate"} & set(found)
+
+
+@each_rank
+@pytest.mark.parametrize("before", [nn.Identity(), nn.Dropout()], ids=["shared", "sampled"])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Conv", {"padding": "same", "dilation": 2}),
+        ("Conv", {"stride": 2, "bias": False}),
+        ("ConvTranspose", {"stride": 2, "padding": 1, "output_padding": 1}),
+    ],
+    ids=str,
+)
+def test_the_kernel_skips_dropped_channels(axes, before, name, settings):
+    parts = before, layer("Dropout", axes), layer(name, axes, 6, 16, 3, **settings)
+    draft = rewritten(nn.Sequential(*parts), maps(axes), convolutions_in_kernel)
+    assert names(draft)[-1:] == ["SkippingConvolution"]
+    assert names(draft).count("Drop") == isinstance(before, nn.Dropout)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_dropped_channel_that_is_not_finite_still_shows(bad):
+    x = maps(2)
+    x[1, 2, 3, 4] = bad
+    module = nn.Sequential(nn.Dropout2d(), nn.Conv2d(6, 16, 3))
+    assert names(rewritten(module, x, convolutions_in_kernel)) == ["SkippingConvolution"]
+
+
+def test_a_large_convolution_with_nothing_to_skip_stays_with_torch():
+    module, x = nn.Sequential(nn.Dropout(), nn.Conv2d(32, 32, 3)), torch.randn(1, 32, 32, 32)
+    assert names(rewritten(module, x, convolutions_in_kernel)) == ["Drop", "conv2d"]

@@ -1,0 +1,158 @@
+"""The convolution kernel of csrc/cpu/convolution.h: float32 on a CPU, without dropped channels."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..core.native import _native
+
+PANEL_OUTPUTS = _native.CONVOLUTION_PANEL_OUTPUTS
+
+
+class Phase(NamedTuple):
+    """Along one axis, the outputs that use the same taps. Only a transposed layer has several."""
+
+    outputs: range
+    input_step: int
+    taps: range
+    """Their places in the weight."""
+    reach: range
+    """Where the first output finds them in the input, which may be in its padding."""
+
+
+def phases_of(
+    outputs: int, window: int, stride: int, padding: int, dilation: int, transposed: bool
+) -> list[Phase]:
+    """A transposed layer has no dilation, and no stride above its window."""
+    if not transposed:
+        reach = range(-padding, window * dilation - padding, dilation)
+        return [Phase(range(outputs), stride, range(window), reach)]
+    phases = []
+    for first in range(min(stride, outputs)):
+        start, tap = divmod(first + padding, stride)
+        taps = range(tap, window, stride)
+        phases.append(
+            Phase(range(first, outputs, stride), 1, taps, range(start, start - len(taps), -1))
+        )
+    return phases
+
+
+def _sums(terms: Sequence[Sequence[int]]) -> Tensor:
+    """Of each choice of one term from each list, in order."""
+    total = torch.zeros(1, dtype=torch.int64, device="cpu")
+    for own in terms:
+        total = (total[:, None] + total.new_tensor(own)).flatten()
+    return total
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+class Convolver:
+    """A convolution at given sizes. Shapes are `[rows, channels, ...]`, as in torch."""
+
+    def __init__(
+        self, before: Sequence[int], after: Sequence[int], axes: Sequence[Sequence[Phase]]
+    ) -> None:
+        """`axes` has the phases of each."""
+        reached = [
+            [
+                place + i * one.input_step
+                for one in own
+                for place in one.reach
+                for i in (0, len(one.outputs) - 1)
+            ]
+            for own in axes
+        ]
+        self._margins = [
+            (max(0, -min(own)), max(0, max(own) + 1 - size))
+            for own, size in zip(reached, before[2:])
+        ]
+        sides = [size + sum(margins) for size, margins in zip(before[2:], self._margins)]
+        self._after = after[0], *after[2:], after[1]
+        inputs, outputs = _strides([1, before[0], *sides, before[1]]), _strides([1, *self._after])
+        self._phases = list(itertools.product(*axes))
+        self._tables: list[Tensor] = []
+        """Which the jobs point to."""
+        self._jobs = []
+        for phase in self._phases:
+            own = list(zip(phase, self._margins, inputs[2:], outputs[2:]))
+            taps = _sums([[(i + low) * step for i in one.reach] for one, (low, _), step, _ in own])
+            *lines, (last, _, input_step, output_step) = own
+            starts = [
+                _sums(
+                    [
+                        [i * one.input_step * step for i in range(len(one.outputs))]
+                        for one, _, step, _ in lines
+                    ]
+                ),
+                _sums([[i * step for i in one.outputs] for one, _, _, step in lines])
+                + last.outputs[0] * output_step,
+            ]
+            self._tables += taps, torch.stack(starts, 1)
+            job = _native.Convolution(
+                rows=before[0],
+                channels=before[1],
+                outputs=after[1],
+                taps=len(taps),
+                lines=len(starts[0]),
+                line_length=len(last.outputs),
+                tap_offsets=taps.data_ptr(),
+                line_starts=self._tables[-1].data_ptr(),
+                strides=[
+                    (inputs[0], outputs[0]),
+                    (inputs[1], outputs[1]),
+                    (last.input_step * input_step, last.outputs.step * output_step),
+                ],
+            )
+            self._jobs.append(job)
+
+    def packed_size(self, weight: Sequence[int]) -> int:
+        taps = sum(math.prod(len(one.taps) for one in phase) for phase in self._phases)
+        return -(-weight[0] // PANEL_OUTPUTS) * PANEL_OUTPUTS * (1 + weight[1] * taps)
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The bias and each phase's panels in a row, from `[outputs, channels, ...]` of weights."""
+        spare = -len(weight) % PANEL_OUTPUTS
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
+        if spare:
+            weight = torch.cat([weight, weight.new_zeros(spare, *weight.shape[1:])])
+        panels = weight.unflatten(0, (-1, PANEL_OUTPUTS)).movedim(1, -1)
+        taps = [[slice(one.taps.start, None, one.taps.step) for one in own] for own in self._phases]
+        parts = [panels[(slice(None), slice(None), *own)].flatten() for own in taps]
+        return torch.cat([bias, bias.new_zeros(spare), *parts])
+
+    def run(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        samples: int,
+        keep: Tensor | None = None,
+        scale: float = 1.0,
+        instruction_set: int = 0,
+    ) -> Tensor:
+        """`x` may have an axis of samples. `keep` is `[samples, rows, channels]`, and the channels
+        that it keeps are multiplied by `scale`.
+        """
+        channels = x.shape[-1 - len(self._margins)]
+        x = x.movedim(-1 - len(self._margins), -1)
+        if any(map(any, self._margins)):
+            x = functional.pad(x, [0, 0, *itertools.chain(*reversed(self._margins))])
+        x, keep = x.resolve_neg().contiguous(), None if keep is None else keep.contiguous()
+        output, threads = x.new_empty(samples, *self._after), torch.get_num_threads()
+        panel_bytes = -(-self._after[-1] // PANEL_OUTPUTS) * PANEL_OUTPUTS * packed.itemsize
+        bias, mask = packed.data_ptr(), 0 if keep is None else keep.data_ptr()
+        weights = bias + panel_bytes
+        for job, taps in zip(self._jobs, self._tables[::2]):
+            addresses = x.data_ptr(), output.data_ptr(), weights, bias, mask
+            job.run_cpu(
+                samples, x.dim() == len(self._after), addresses, scale, threads, instruction_set
+            )
+            weights += panel_bytes * channels * len(taps)
+        return output.movedim(-1, 2)

@@ -1,0 +1,84 @@
+"""Gives a convolution to the CPU kernel, which skips the channels that are dropped before it."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import moments
+from ...graph.batched import Batched, Chunk
+from ...graph.draft import Draft
+from ...graph.graph import Drop
+from ..convolution import PANEL_OUTPUTS, Convolver, phases_of
+from .channels import channel_drop
+from .convolution import Convolution
+
+# Torch's time for a multiply-add over the kernel's, and the multiple to which it pads its outputs.
+TORCH_TIME, TORCH_OUTPUTS = 0.9, 8
+# In multiply-adds: torch's pass to apply a mask, for each value, and its start of a convolution.
+MASK_COST, START_COST = 20, 5e6
+
+
+@dataclasses.dataclass(frozen=True)
+class SkippingConvolution(Batched):
+    """Takes the input of the dropout, if there is one, and the packed weights."""
+
+    convolver: Convolver
+    drop: Drop | None
+    label, has_weights, draws, is_fresh = "convolution kernel", True, True, True
+
+    def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
+        (x, packed), drop, count = operands, self.drop, len(chunk.samples)
+        if drop is None:
+            return [self.convolver.run(x, packed, count)]
+        shape = x.shape[sampled[0] :]
+        keep = chunk.masks.keep(drop.site, drop.rate, chunk.samples, shape[:2], drop.layout)
+        if math.isfinite(x.sum()):
+            return [self.convolver.run(x, packed, count, keep, 1 / (1 - drop.rate))]
+        # A dropped NaN is still NaN, as in torch, so no channel can be skipped.
+        return [self.convolver.run(drop.apply(x, keep, len(shape)), packed, count)]
+
+
+def fits_kernel(draft: Draft, layer: Convolution) -> bool:
+    is_simple = not layer.transposed or (
+        set(layer.dilation) == {1} and all(map(int.__le__, layer.stride, layer.window))
+    )
+    is_native = draft.has_kernels and draft.device.type == "cpu"
+    return is_native and is_simple and layer.input.dtype is torch.float32
+
+
+def kernel_pays(draft: Draft, layer: Convolution) -> bool:
+    if not fits_kernel(draft, layer):
+        return False
+    drop, outputs, taps = channel_drop(layer.input), layer.shape[1], math.prod(layer.window)
+    work = 1 - drop.rate if drop else 1.0
+    if drop and not layer.input.maker.inputs[0].is_sampled:  # type: ignore[union-attr]
+        work = min(work, work / taps + 1 / draft.samples)
+    ours, theirs = (-(-outputs // size) * size for size in (PANEL_OUTPUTS, TORCH_OUTPUTS))
+    samples = min(draft.samples, moments.CHUNK_SAMPLES)
+    # For each output channel
+    terms = layer.input.shape[1] * taps * math.prod(layer.shape) // outputs
+    terms //= math.prod(layer.stride) if layer.transposed else 1
+    spared = (MASK_COST * layer.input.size if drop else 0) + START_COST / samples
+    return work * ours * terms < TORCH_TIME * theirs * terms + spared
+
+
+def convolutions_in_kernel(draft: Draft) -> None:
+    for node in draft.sampled_nodes():
+        layer = Convolution.of(node, or_transposed=True)
+        if layer is None or not kernel_pays(draft, layer):
+            continue
+        drop = channel_drop(layer.input)
+        x = layer.input.maker.inputs[0] if drop else layer.input  # type: ignore[union-attr]
+        settings = zip(layer.shape[2:], layer.window, layer.stride, layer.padding, layer.dilation)
+        axes = [phases_of(*own, layer.transposed) for own in settings]
+        convolver, weight = Convolver(x.shape, layer.shape, axes), layer.weight
+        if layer.transposed:
+            weight = draft.permute(weight, 1, 0, *range(2, len(weight.shape)))
+        shape = (convolver.packed_size(weight.shape),)
+        packed = draft.call(convolver.pack, weight, layer.bias, shape=shape)
+        operation = SkippingConvolution(convolver, drop)
+        draft.replace(node.result, draft.add(operation, [x, packed], layer.shape))
