@@ -1,4 +1,4 @@
-"""The library route's Python, with its two CUDA kernels on the host emulator, under sanitizers."""
+"""The two CUDA stage kernels on the host emulator, under sanitizers, with all their callers."""
 
 import functools
 import tempfile
@@ -11,9 +11,13 @@ from cases import DTYPES, Case, assert_accurate, ragged_cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import ADDRESS, TESTS, build_emulated, execute
+from steps_cases import IMAGE, SAMPLES, StepsCase, assert_steps_accurate, channels_last
+from summary_cases import ARRANGEMENTS, OUTPUTS, Z, assert_summary_accurate
 
 from mcdrop.core import moments
-from mcdrop.run import kernel, stages
+from mcdrop.core.masks import Masks
+from mcdrop.core.meaning import Meaning
+from mcdrop.run import kernel, stages, steps, summary
 from mcdrop.run.plan import plan_for
 
 pytestmark = pytest.mark.host_build
@@ -126,3 +130,44 @@ def test_numerical_corners(emulate, corner):
 def test_no_races(emulate, case):
     emulate(["-fsanitize=thread"])
     check(case, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_steps_of_a_network(emulate, monkeypatch, dtype):
+    emulate()
+    monkeypatch.setattr(steps, "_job", steps._job.__wrapped__)
+    masks = Masks(torch.tensor(5), 3)
+    names = "batch_norm", "relu", 0.3
+    for sampled, instances in ((False, 1000), (True, 1000), (True, 20), (False, 70)):
+        monkeypatch.setattr(stages, "SHARED_VALUES", 64 * instances)
+        chain, operands = StepsCase((2, 37, 3, 5), names, sampled, IMAGE).build(dtype)
+        before, x = list(operands), operands[0]
+        # In place where it is sampled and in one tile; or else some channels of a wider tensor.
+        x = channels_last(x if instances == 1000 else torch.cat([x, x], -3))[..., -37:, :, :]
+        got = steps.steps_in_kernel(chain, [x, *operands[1:]], masks, SAMPLES, in_place=True)
+        assert_steps_accurate(got, chain, before, masks)
+
+
+@pytest.mark.parametrize("output", OUTPUTS)
+@pytest.mark.parametrize(("shape", "axis"), [((2, 5, 3, 7), -3), ((30, 41), -1)], ids=str)
+def test_the_chunks_of_a_network(emulate, monkeypatch, output, shape, axis):
+    emulate(tile_values=1 << 12)
+    monkeypatch.setattr(summary, "_kernel_for", lambda *_: summary._InStage)
+    meaning = Meaning(output, axis)
+    for dtype, draws in ((torch.float32, False), (torch.bfloat16, True)):
+        values = torch.randn(8, *shape).to(dtype)
+        arrangements = [ARRANGEMENTS[name] for name in ("channels last", "contiguous", "sliced")]
+        chunks = [[arrange(x)] for arrange, x in zip(arrangements, values.split([5, 1, 2]))]
+        got = summary.summarise(chunks, [meaning], moments.Request(8, Z, draws))[0]
+        assert_summary_accurate(got, values, meaning)
+    got = summary.summarise([[values[:1]]], [meaning], moments.Request(8, Z, False))[0]
+    assert_summary_accurate(got, values[:1], meaning)
+    assert not got[1].any()
+
+
+def test_chunks_of_a_single_number(emulate, monkeypatch):
+    emulate()
+    monkeypatch.setattr(summary, "_kernel_for", lambda *_: summary._InStage)
+    values, meaning = torch.randn(9), Meaning("sigmoid")
+    got = summary.summarise(zip(values.split(5)), [meaning], moments.Request(9, Z, False))[0]
+    assert_summary_accurate(got, values, meaning)

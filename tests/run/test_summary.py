@@ -4,44 +4,23 @@ import math
 
 import pytest
 import torch
-from truth import entropy_of
+from summary_cases import (
+    ARRANGEMENTS,
+    ENDINGS,
+    INF,
+    KINDS,
+    OUTPUTS,
+    SHAPES,
+    Z,
+    assert_summary_accurate,
+    exact_fields,
+    exact_samples,
+)
 
 from mcdrop import _native
 from mcdrop.core.meaning import Meaning
 from mcdrop.core.moments import Request
 from mcdrop.run import summary
-
-EPS, INF, Z = torch.finfo().eps, math.inf, 2.5
-ENDINGS = {
-    None: lambda x, _: x,
-    "softmax": torch.softmax,
-    "log_softmax": torch.log_softmax,
-    "sigmoid": lambda x, _: x.sigmoid(),
-    "log_sigmoid": lambda x, _: torch.nn.functional.logsigmoid(x),
-}
-OUTPUTS = ["identity", "softmax", "sigmoid"]
-KINDS = [(output, None) for output in OUTPUTS]
-KINDS += [(ending.removeprefix("log_"), ending) for ending in ENDINGS if ending]
-# Each way to cut a chunk into blocks, with more than one block and with ragged ends.
-SHAPES = [
-    ((2, 4, 33, 35), -3),
-    ((1, 21, 5, 7, 9), -4),
-    ((3, 70, 3), -2),
-    ((1, 7), -1),
-    ((1100, 2), -1),
-    ((3, 15, 9), -1),
-    ((2, 3, 2051), -1),
-]
-ARRANGEMENTS = {
-    "contiguous": lambda x: x,
-    "channels last": lambda x: x.movedim(2, -1).contiguous().movedim(-1, 2),
-    "sliced": lambda x: torch.stack([x, x.flip(0)], -1)[..., 0],
-    "reversed axes": lambda x: reversed_axes(reversed_axes(x).contiguous()),
-}
-
-
-def reversed_axes(x):
-    return x.permute(*reversed(range(x.dim())))
 
 
 @pytest.fixture(params=[*_native.INSTRUCTION_SETS, pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -59,38 +38,6 @@ def summarise(request, monkeypatch):
     return summarise
 
 
-def exact_samples(values, meaning):
-    values = values.double()
-    if meaning.ending:
-        return values.exp() if meaning.ending.startswith("log_") else values
-    return ENDINGS.get(meaning.output, ENDINGS[None])(values, meaning.axis)
-
-
-def exact_fields(samples, meaning):
-    mean, std = samples.mean(0), samples.std(0, correction=0)
-    margin = Z * std / math.sqrt(len(samples))
-    fields = [mean, std, mean + margin, mean - margin]
-    if meaning.output == "identity":
-        return fields
-    entropy, own = (entropy_of(x, meaning.output, meaning.axis) for x in (mean, samples))
-    return [*fields, entropy, entropy - own.mean(0)]
-
-
-def assert_accurate(got, values, meaning):
-    """The standard of the fused kernels: four times two roundings, but at each output's scale."""
-    samples = exact_samples(values, meaning)
-    allowed = 8 * EPS * samples.abs().amax(0)
-    if meaning.output == "softmax" and not meaning.ending:
-        # The difference of two logits is rounded, in torch too.
-        single = values.float().softmax(meaning.axis)
-        allowed = allowed.maximum(4 * (single - samples).abs().amax(0))
-    expected = [samples] if len(got) == 1 else exact_fields(samples, meaning)
-    for index, (ours, true) in enumerate(zip(got, expected, strict=True)):
-        assert (ours.shape, ours.dtype, ours.is_contiguous()) == (true.shape, torch.float32, True)
-        limit = allowed if index < 4 else 8 * EPS * expected[4].clamp_min(1)
-        assert ((ours - true).abs() <= limit).all(), f"field {index}"
-
-
 @pytest.mark.parametrize(("shape", "axis"), SHAPES, ids=str)
 @pytest.mark.parametrize(("output", "ending"), KINDS)
 def test_every_shape_and_meaning(summarise, threads, output, ending, shape, axis):
@@ -100,7 +47,7 @@ def test_every_shape_and_meaning(summarise, threads, output, ending, shape, axis
     # Each chunk has other strides.
     chunks = [arrange(x) for arrange, x in zip(ARRANGEMENTS.values(), values.split([1, 9, 3, 1]))]
     for draws in (False, True):
-        assert_accurate(summarise(chunks, meaning, draws=draws), values, meaning)
+        assert_summary_accurate(summarise(chunks, meaning, draws=draws), values, meaning)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -108,7 +55,9 @@ def test_every_shape_and_meaning(summarise, threads, output, ending, shape, axis
 def test_sixteen_bits(summarise, dtype, arrangement):
     for shape, axis in SHAPES:
         values, meaning = torch.randn(3, *shape).to(dtype), Meaning("softmax", axis)
-        assert_accurate(summarise([ARRANGEMENTS[arrangement](values)], meaning), values, meaning)
+        assert_summary_accurate(
+            summarise([ARRANGEMENTS[arrangement](values)], meaning), values, meaning
+        )
 
 
 @pytest.mark.parametrize("output", OUTPUTS)
@@ -127,10 +76,12 @@ def test_equal_samples_have_no_spread(summarise, output, shape, axis):
 @pytest.mark.parametrize("size", [1, 7, 300])
 def test_any_scale(summarise, size):
     values = (2 * torch.rand(300, 75) - 1) * torch.logspace(-35, 38.4, 75)
-    assert_accurate(summarise(values.split(size), Meaning("identity")), values, Meaning("identity"))
+    assert_summary_accurate(
+        summarise(values.split(size), Meaning("identity")), values, Meaning("identity")
+    )
     logits = torch.randn(300, 9, 40) + torch.linspace(0, -76, 40)
     for meaning in (Meaning("softmax"), Meaning("sigmoid")):
-        assert_accurate(summarise(logits.split(size), meaning), logits, meaning)
+        assert_summary_accurate(summarise(logits.split(size), meaning), logits, meaning)
 
 
 @pytest.mark.parametrize("size", [1, 3, 6])
@@ -172,7 +123,7 @@ def test_each_output_takes_the_kernel_or_torch_by_itself():
     chunks = zip(*(x.split(4) for x in outputs))
     wide, scalar, empty = summary.summarise(chunks, meanings, Request(6, Z, False))
     torch.testing.assert_close(wide, exact_fields(outputs[0].softmax(-1), meanings[0]))
-    assert_accurate(scalar, outputs[1], meanings[1])
+    assert_summary_accurate(scalar, outputs[1], meanings[1])
     assert [x.shape for x in empty] == [(0, 3)] * 6
 
 
