@@ -9,7 +9,7 @@ namespace mcdrop::cuda {
 
 // Takes the stage's input through its bias and its steps, to write(place, run).
 template <class Element, class Write>
-MCDROP_DEVICE void apply_stage(const Stage& stage, Write write) {
+MCDROP_DEVICE void apply_stage(const Stage& stage, const Context& context, Write write) {
   const int width = stage.width();
   const auto read = [&](Place place) {
     Run run = load_run(stage.input_row<Element>(place.point, place.instance), place.unit, width);
@@ -19,7 +19,7 @@ MCDROP_DEVICE void apply_stage(const Stage& stage, Write write) {
     for (int i = 0; i < kRunUnits; ++i) run.at[i] += bias.at[i];
     return run;
   };
-  apply_steps_to_tile<GridTeam>({stage.job, stage.tile}, stage.job.chain.entry, width, read, write);
+  apply_steps_to_tile<GridTeam>(context, stage.job.chain.entry, width, read, write);
 }
 
 // To a row without padding, which may start anywhere.
@@ -36,16 +36,19 @@ MCDROP_DEVICE void store_in_row(Element* row, int unit, int width, const Run& ru
 // A thread writes only the values that it has read, so the output may be the input.
 template <class Element>
 MCDROP_DEVICE void run_steps(const Stage& stage) {
-  apply_stage<Element>(stage, [&](Place place, const Run& run) {
-    store_in_row(stage.output_row<Element>(stage.row_of(place.point, place.instance)), place.unit,
-                 stage.width(), run);
-  });
+  const Sheet no_fork{};  // a context must have one in order to take adds
+  apply_stage<Element>(stage, {stage.job, stage.tile, &no_fork, kDtypeOf<Element>},
+                       [&](Place place, const Run& run) {
+                         store_in_row(
+                             stage.output_row<Element>(stage.row_of(place.point, place.instance)),
+                             place.unit, stage.width(), run);
+                       });
 }
 
 // Needs a cooperative launch.
 template <class Element>
 MCDROP_DEVICE void run_moments(const Stage& stage, const MomentMemory& memory) {
-  apply_stage<Element>(stage, [&](Place place, const Run& run) {
+  apply_stage<Element>(stage, {stage.job, stage.tile}, [&](Place place, const Run& run) {
     store_run<float>(memory.logits.at(place.instance, place.unit), run);
   });
   GridTeam::sync();  // or the statistics could start before the logits are whole

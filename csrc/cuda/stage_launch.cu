@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, kResidentMomentBlocks)
 static_assert(sizeof(Stage) + sizeof(MomentMemory) <= 4096);
 
 void launch_steps(const Stage& stage, int device, uintptr_t stream) {
-  require_simple(stage, 0);
+  require_simple(stage, kMaxAddends);
   const DeviceGuard guard(device);
   void* arguments[] = {const_cast<Stage*>(&stage)};
   with_element(stage.job.chain.dtype, [&](auto element) {

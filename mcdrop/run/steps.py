@@ -15,7 +15,7 @@ from ..graph.chain import Chain, Description, describe
 from . import kernel, stages
 from .job import Job
 
-_NEEDS_THE_CPU = ("layer_norm", "fork", "join", "add")
+_NEEDS_THE_CPU = ("layer_norm", "fork", "join")
 
 
 def has_only_steps(chain: Chain) -> bool:

@@ -137,7 +137,7 @@ def test_the_steps_of_a_network(emulate, monkeypatch, dtype):
     emulate()
     monkeypatch.setattr(steps, "_job", steps._job.__wrapped__)
     masks = Masks(torch.tensor(5), 3)
-    names = "batch_norm", "relu", 0.3
+    names = "batch_norm", "add", "relu", 0.3, "add*"
     for sampled, instances in ((False, 1000), (True, 1000), (True, 20), (False, 70)):
         monkeypatch.setattr(stages, "SHARED_VALUES", 64 * instances)
         chain, operands = StepsCase((2, 37, 3, 5), names, sampled, IMAGE).build(dtype)

@@ -20,19 +20,35 @@ struct Wide {
   }
 };
 
-typedef double WholeDoubles __attribute__((vector_size(2 * MCDROP_VECTOR_BYTES)));
-
+// GCC takes the portable conversions through memory, in pieces that then stall the next load.
 MCDROP_INLINE Wide widened(Floats values) {
-  const WholeDoubles whole = __builtin_convertvector(values, WholeDoubles);
-  Wide wide;
-  __builtin_memcpy(&wide, &whole, sizeof wide);
+#if defined(MCDROP_X86) && MCDROP_VECTOR_BYTES == 64
+  return {{_mm512_cvtps_pd(_mm512_castps512_ps256(values)),
+           _mm512_cvtps_pd(_mm512_extractf32x8_ps(values, 1))}};
+#elif defined(MCDROP_X86) && MCDROP_VECTOR_BYTES == 32
+  return {{_mm256_cvtps_pd(_mm256_castps256_ps128(values)),
+           _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1))}};
+#else
+  Wide wide{};
+  MCDROP_UNROLL
+  for (int i = 0; i < kLanes; ++i) wide.halves[i / (kLanes / 2)][i % (kLanes / 2)] = values[i];
   return wide;
+#endif
 }
 
 MCDROP_INLINE Floats narrowed(const Wide& wide) {
-  WholeDoubles whole;
-  __builtin_memcpy(&whole, &wide, sizeof wide);
-  return __builtin_convertvector(whole, Floats);
+#if defined(MCDROP_X86) && MCDROP_VECTOR_BYTES == 64
+  const __m512 low = _mm512_castps256_ps512(_mm512_cvtpd_ps(wide[0]));
+  return _mm512_insertf32x8(low, _mm512_cvtpd_ps(wide[1]), 1);
+#elif defined(MCDROP_X86) && MCDROP_VECTOR_BYTES == 32
+  const __m256 low = _mm256_castps128_ps256(_mm256_cvtpd_ps(wide[0]));
+  return _mm256_insertf128_ps(low, _mm256_cvtpd_ps(wide[1]), 1);
+#else
+  Floats values{};
+  MCDROP_UNROLL
+  for (int i = 0; i < kLanes; ++i) values[i] = float(wide[i / (kLanes / 2)][i % (kLanes / 2)]);
+  return values;
+#endif
 }
 
 MCDROP_INLINE Doubles root(Doubles x) {

@@ -97,31 +97,60 @@ void pack_masks(const uint32_t* words, int rows, int width, uint32_t* to) {
   }
 }
 
-// Of term(values) over a row. It is summed a run at a time, or its error would grow with the width.
-template <class Term>
-MCDROP_INLINE float row_average(const float* row, int width, Term term) {
-  constexpr int kRunVectors = 128;
-  const int whole = width / kLanes, rest = width % kLanes;
-  Floats sum{};
-  for (int first = 0; first < whole; first += kRunVectors) {
-    sum += sum_of(least(kRunVectors, whole - first),
-                  [&](int i) { return term(load(row + (first + i) * kLanes)); });
+// A row as whole vectors, and a last one that may overlap the one before it.
+struct Row {
+  const float* values;
+  int width, whole;
+  Floats last;
+  Ints is_new;  // the lanes of `last` that no other vector has
+
+  MCDROP_INLINE Row(const float* values, int width)
+      : values(values), width(width), whole((width - 1) / kLanes) {
+    const Ints lanes = Ints(lane_numbers(EachLane{}));
+    last = load(values + last_start(), width);
+    is_new = whole ? lanes >= whole * kLanes - last_start() : lanes < width;
   }
-  if (rest) {
-    const Floats last = term(load(row + whole * kLanes, rest));
-    sum += Ints(lane_numbers(EachLane{})) < rest ? last : Floats{};
+
+  MCDROP_INLINE int last_start() const { return greatest(0, width - kLanes); }
+
+  // Of term(values). It is summed a run at a time, or its error would grow with the width.
+  template <class Term>
+  MCDROP_INLINE float average(Term term) const {
+    constexpr int kRunVectors = 128;
+    Floats sum = is_new ? term(last) : Floats{};
+    for (int first = 0; first < whole; first += kRunVectors) {
+      const float* run = values + first * kLanes;
+      sum += sum_of(least(kRunVectors, whole - first),
+                    [&](int i) { return term(load(run + i * kLanes)); });
+    }
+    return lane_sum(sum) / float(width);
   }
-  return lane_sum(sum) / float(width);
-}
+};
 
 // Each row to mean zero and variance one.
 void normalise_span(const float* from, float epsilon, float* to, int rows, int width) {
-  for (int row = 0; row < rows; ++row, from += width, to += width) {
-    const float mean = row_average(from, width, [](Floats x) { return x; });
-    const float variance =
-        row_average(from, width, [=](Floats x) { return (x - mean) * (x - mean); });
-    const float scale = 1.0f / __builtin_sqrtf(variance + epsilon);
-    change_span(from, to, width, [=](Floats x, int, int, int) { return (x - mean) * scale; });
+  // Each pass takes a few rows, which hides how long a sum takes to come out.
+  for (; rows > 0; rows -= kLanes, from += kLanes * width, to += kLanes * width) {
+    const int count = least(kLanes, rows);
+    float means[kLanes], scales[kLanes] = {};
+    for (int i = 0; i < count; ++i) {
+      means[i] = Row(from + i * width, width).average([](Floats x) { return x; });
+    }
+    for (int i = 0; i < count; ++i) {
+      const float mean = means[i];
+      scales[i] =
+          Row(from + i * width, width).average([=](Floats x) { return (x - mean) * (x - mean); });
+    }
+    store(scales, Math::inverse_sqrt(load(scales) + epsilon));
+    for (int i = 0; i < count; ++i) {
+      const Row row(from + i * width, width);
+      const Floats mean = splat(means[i]), scale = splat(scales[i]);
+      float* own = to + i * width;
+      for (int at = 0; at < row.whole * kLanes; at += kLanes) {
+        store(own + at, (load(row.values + at) - mean) * scale);
+      }
+      store(own + row.last_start(), (row.last - mean) * scale, width);
+    }
   }
 }
 
