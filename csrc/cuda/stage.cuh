@@ -34,10 +34,10 @@ MCDROP_DEVICE void store_in_row(Element* row, int unit, int width, const Run& ru
 }
 
 // A thread writes only the values that it has read, so the output may be the input.
-template <class Element>
+template <class Element, bool Adds>
 MCDROP_DEVICE void run_steps(const Stage& stage) {
   const Sheet no_fork{};  // a context must have one in order to take adds
-  apply_stage<Element>(stage, {stage.job, stage.tile, &no_fork, kDtypeOf<Element>},
+  apply_stage<Element>(stage, {stage.job, stage.tile, Adds ? &no_fork : nullptr, kDtypeOf<Element>},
                        [&](Place place, const Run& run) {
                          store_in_row(
                              stage.output_row<Element>(stage.row_of(place.point, place.instance)),

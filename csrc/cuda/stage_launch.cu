@@ -7,10 +7,10 @@
 namespace mcdrop::cuda {
 
 // __grid_constant__ lets the kernels index their arguments without a copy in local memory.
-template <class Element>
-__global__ void __launch_bounds__(kThreads, kResidentStepBlocks)
+template <class Element, bool Adds>
+__global__ void __launch_bounds__(kThreads, Adds ? kResidentAddBlocks : kResidentStepBlocks)
     steps_kernel(const __grid_constant__ Stage stage) {
-  run_steps<Element>(stage);
+  run_steps<Element, Adds>(stage);
 }
 
 template <class Element>
@@ -27,7 +27,10 @@ void launch_steps(const Stage& stage, int device, uintptr_t stream) {
   const DeviceGuard guard(device);
   void* arguments[] = {const_cast<Stage*>(&stage)};
   with_element(stage.job.chain.dtype, [&](auto element) {
-    const void* entry = reinterpret_cast<const void*>(steps_kernel<decltype(element)>);
+    using Element = decltype(element);
+    const void* entry = stage.job.chain.addend_count
+                            ? reinterpret_cast<const void*>(steps_kernel<Element, true>)
+                            : reinterpret_cast<const void*>(steps_kernel<Element, false>);
     check(queue(entry, arguments, step_blocks(stage), 0, false, stream), "launch its steps kernel");
   });
 }

@@ -6,9 +6,9 @@
 
 namespace mcdrop::cuda {
 
-// Blocks of each kernel that fit on a multiprocessor. Both wait on memory, so more is better, and
+// Blocks of each kernel that fit on a multiprocessor. All wait on memory, so more is better, and
 // these leave them enough registers.
-constexpr int kResidentStepBlocks = 3, kResidentMomentBlocks = 2;
+constexpr int kResidentStepBlocks = 3, kResidentAddBlocks = 2, kResidentMomentBlocks = 2;
 constexpr int kMostMomentBlocks = 512;
 
 // A thread takes one mask word.

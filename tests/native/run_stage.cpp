@@ -64,7 +64,8 @@ int main(int, char** arguments) {
   // Half the card, as under MPS, so that a full grid is refused and the launch tries again.
   runtime.resident_blocks = kResidentMomentBlocks * multiprocessors;
   with_element(stage.job.chain.dtype, [&](auto element) {
-    runtime.add_kernel(steps_kernel<decltype(element)>);
+    runtime.add_kernel(steps_kernel<decltype(element), false>);
+    runtime.add_kernel(steps_kernel<decltype(element), true>);
     runtime.add_kernel(moments_kernel<decltype(element)>);
   });
   if (kernel == "moments") {
