@@ -5,9 +5,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from . import reference
-from .dataset import predict_dataset
+from .acquisition import acquire
+from .dataset import predict_dataset, sample_dataset
 from .head import FusedMCHead
-from .inference import predict
+from .inference import predict, sample
 from .prediction import Prediction
 from .run import stored as _stored  # noqa: F401 (it defines an operator)
 from .sampler import MCDropout
@@ -18,7 +19,17 @@ if TYPE_CHECKING:
     from . import models as models
     from . import plot as plot
 
-__all__ = ["FusedMCHead", "MCDropout", "Prediction", "predict", "predict_dataset", "reference"]
+__all__ = [
+    "FusedMCHead",
+    "MCDropout",
+    "Prediction",
+    "acquire",
+    "predict",
+    "predict_dataset",
+    "reference",
+    "sample",
+    "sample_dataset",
+]
 _EXTRAS = {"detection": "models", "metrics": "metrics", "models": "models", "plot": "plot"}
 
 

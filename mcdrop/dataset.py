@@ -9,7 +9,7 @@ from .core.private import tree_map_only
 from .data.batches import Inputs
 from .data.joining import joined
 from .data.passes import Batch, DatasetPass
-from .inference import predict
+from .inference import predict, sample
 
 
 def _for_all(
@@ -45,3 +45,16 @@ def predict_dataset(
             default the parameters of the model's forward decide.
     """
     return _for_all(predict, DatasetPass(model, loader, inputs, seed), samples, progress)
+
+
+def sample_dataset(
+    model: nn.Module,
+    loader: Any,
+    *,
+    inputs: Inputs = None,
+    seed: int | None = None,
+    samples: int | None = None,
+    progress: bool = True,
+) -> Any:
+    """`mcdrop.sample` for every example, `[T, rows, ...]`, as `predict_dataset` takes them."""
+    return _for_all(sample, DatasetPass(model, loader, inputs, seed), samples, progress)

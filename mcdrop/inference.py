@@ -1,4 +1,4 @@
-"""Predictions from a whole model."""
+"""Predictions and draws from a whole model."""
 
 import collections
 from typing import Any
@@ -51,22 +51,13 @@ def collect(
     return collector.found
 
 
-def predict(
-    model: nn.Module,
-    /,
-    *args: Any,
-    samples: int | None = None,
-    seed: int | None = None,
-    row_offset: int = 0,
-    **kwargs: Any,
+def _results(
+    model: nn.Module, collector: Collector, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """Calls `model(*args, **kwargs)` once, and returns what `predict` gives for the head inside it.
-
-    If several heads run, it returns a dict of that, by each head's name in the model.
-    """
+    seed, row_offset = collector.seed, collector.row_offset
     if isinstance(model, MCDropout) and not model.training and not private.has_hooks(model):
-        return model.predict(*args, samples=samples, seed=seed, row_offset=row_offset, **kwargs)
-    collector = Collector(samples, seed, row_offset)
+        call = model.sample if collector.draws else model.predict
+        return call(*args, samples=collector.samples, seed=seed, row_offset=row_offset, **kwargs)
     if private.may_be_compiled() and not torch.compiler.is_compiling():
         offset = checked_integer("row_offset", row_offset, 0, ROW_LIMIT - 1)
         own_seed = None if seed is None else _as_tensor(checked_seed(seed))
@@ -81,6 +72,35 @@ def predict(
             "register it, or call head.predict(features)"
         )
     return {names[key]: prediction for key, prediction in found}
+
+
+def predict(
+    model: nn.Module,
+    /,
+    *args: Any,
+    samples: int | None = None,
+    seed: int | None = None,
+    row_offset: int = 0,
+    **kwargs: Any,
+) -> Any:
+    """Calls `model(*args, **kwargs)` once, and returns what `predict` gives for the head inside it.
+
+    If several heads run, it returns a dict of that, by each head's name in the model.
+    """
+    return _results(model, Collector(samples, seed, row_offset), args, kwargs)
+
+
+def sample(
+    model: nn.Module,
+    /,
+    *args: Any,
+    samples: int | None = None,
+    seed: int | None = None,
+    row_offset: int = 0,
+    **kwargs: Any,
+) -> Any:
+    """The T draws of the head inside the model, `[T, *shape]`, from the masks of `predict`."""
+    return _results(model, Collector(samples, seed, row_offset, draws=True), args, kwargs)
 
 
 def _as_tensor(number: int) -> torch.Tensor:

@@ -102,13 +102,17 @@ def heat_map(
 def regression_band(
     x: Any,
     prediction: Prediction,
-    precision: float,
+    precision: Any = None,
     targets: Any = None,
     *,
     confidence: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """E against one number for each row, inside its prediction interval and the part due to σ."""
+    """E against one number for each row, inside its prediction interval and the part due to σ.
+
+    `precision` is that of `metrics.prediction_interval`, or a band from `metrics.conformal`, which
+    has its own confidence.
+    """
     x = checked("x", x).double().squeeze()
     if x.dim() != 1:
         raise ValueError(f"x has shape {tuple(x.shape)}; expected one number for each row")
@@ -117,7 +121,10 @@ def regression_band(
     def along(name: str, values: Any) -> Any:
         return matched(name, values, x.shape)[order].double().numpy()
 
-    bounds = metrics.prediction_interval(prediction, precision, confidence)
+    if isinstance(precision, metrics.ConformalBand):
+        bounds, confidence = precision(prediction), precision.confidence
+    else:
+        bounds = metrics.prediction_interval(prediction, precision, confidence)
     places, lower, upper = along("x", x), *(along("prediction", bound) for bound in bounds)
     mean, margin = (
         along("prediction", prediction.mean),

@@ -64,6 +64,11 @@ class ExtendedPrediction(Prediction):
         return Prediction(*self)._replace(**fields).extended(**self._extras)
 
 
+def with_noise(means: Prediction, variances: Prediction) -> Prediction:
+    """That of a Gaussian, from those of its two parts."""
+    return means.extended(aleatoric_std=variances.mean.sqrt())
+
+
 def _flatten(prediction: Prediction) -> tuple[list[Any], list[str]]:
     return [*prediction, *prediction.extras.values()], list(prediction.extras)
 

@@ -21,7 +21,7 @@ from .core import private
 from .core.meaning import Meaning
 from .graph import functions
 from .graph.call import name_of
-from .prediction import Prediction
+from .prediction import Prediction, with_noise
 from .sampler import MCDropout, arguments_of
 
 # These may return a view, which must be one of the tensor itself.
@@ -123,4 +123,5 @@ def predict(
     """What `head.predict` returns."""
     outputs = _draws(head, arguments_of(x, args, kwargs), samples, seed, row_offset, dtype)
     settings = head._settings
-    return in_form_of(settings.output, [_statistics(*output, settings.z) for output in outputs])
+    predictions = [_statistics(*output, settings.z) for output in outputs]
+    return in_form_of(settings.output, predictions, with_noise)

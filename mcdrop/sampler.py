@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .capture.bind import bind
 from .capture.bound import Form
-from .capture.outputs import Output, at, in_form_of, replaced
+from .capture.outputs import Output, at, in_form_of
 from .capture.passes import Arguments, ModuleCall
 from .collector import Collector, active
 from .compiled import Compilable
@@ -19,7 +19,8 @@ from .core.masks import ROW_LIMIT, Masks
 from .core.moments import Request, Results
 from .engine import Engine
 from .explain import explanation
-from .prediction import Prediction
+from .prediction import Prediction, with_noise
+from .scores import prediction_of_draws, with_scores
 from .settings import NAMES, Settings
 
 
@@ -38,6 +39,7 @@ class MCDropout(Compilable):
         output: "softmax", "sigmoid" or "identity", applied to each sample before the statistics.
             Required unless the module ends in a softmax, log-softmax or sigmoid. A tuple or a
             mapping of these samples several of the module's outputs, from the same masks.
+            "gaussian" is for a module that gives a mean and a log-variance, or a `Normal`.
         samples: T, at least 2.
         p: replaces every non-zero dropout rate while sampling. If none reaches the output, it adds
             a dropout before the last weight layer. A mapping gives rates by patterns for the
@@ -133,6 +135,12 @@ class MCDropout(Compilable):
             )
         return results
 
+    def _in_form(self, results: Results, draws: bool) -> Any:
+        output = self._settings.output
+        if draws:
+            return in_form_of(output, [result[0] for result in results])
+        return in_form_of(output, [Prediction(*result) for result in results], with_noise)
+
     def predict(
         self,
         x: Any = None,
@@ -149,7 +157,7 @@ class MCDropout(Compilable):
         masks need not depend on how it is cut into batches.
         """
         results = self._results(arguments_of(x, args, kwargs), samples, seed, row_offset, False)
-        return in_form_of(self._settings.output, [Prediction(*result) for result in results])
+        return self._in_form(results, False)
 
     def sample(
         self,
@@ -162,7 +170,7 @@ class MCDropout(Compilable):
     ) -> Any:
         """The T outputs themselves, `[T, *shape]`, in the form and from the masks of `predict`."""
         results = self._results(arguments_of(x, args, kwargs), samples, seed, row_offset, True)
-        return in_form_of(self._settings.output, [result[0] for result in results])
+        return self._in_form(results, True)
 
     def explain(self, x: Any = None, *args: Any, **kwargs: Any) -> str:
         """Each source of randomness on this input, what runs once, and what takes the rest."""
@@ -187,23 +195,22 @@ class MCDropout(Compilable):
             masks, request = self._masks(arguments, None, 0), self._request(None, False)
         else:
             masks = self._collected_masks(arguments, collector)
-            request = self._request(collector.samples, False)
+            request = self._request(collector.samples, collector.draws)
             if collector.visit is not None:
                 return self._visited(arguments, masks, collector)
         results, form, output = self._run(arguments, masks, request, True)
-        predictions = [Prediction(*result) for result in results]
-        for prediction, path, meaning, dtype in zip(predictions, *form):
-            score = getattr(prediction, self._settings.behavior)
-            output = replaced(output, path, meaning.from_score(score, dtype))
-        if collector is not None and predictions:
-            collector.found.append(
-                (self._engine.key, in_form_of(self._settings.output, predictions))
-            )
-        return output
+        if request.draws:
+            predictions = [prediction_of_draws(result[0], request) for result in results]
+        else:
+            predictions = [Prediction(*result) for result in results]
+        if collector is not None and results:
+            collector.found.append((self._engine.key, self._in_form(results, request.draws)))
+        return with_scores(output, self._settings, form, predictions)
 
     def _visited(self, arguments: Arguments, masks: Masks, collector: Collector) -> Any:
         assert collector.visit is not None
-        wishes = self._engine.wishes(self._settings)._replace(p=collector.p)
+        wishes = self._engine.wishes(self._settings)._replace(**collector.wishes)
+        masks = masks._replace(shared=wishes.shared_masks)
         bound = self._engine.bind(
             ModuleCall(self._module, arguments, masks), wishes, self._request(None, False)
         )

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
+from .capture.gaussian import GAUSSIAN
 from .capture.outputs import Output, checked_output
 from .capture.rates import P
 from .core.checks import checked_fraction, checked_integer, checked_samples
@@ -61,7 +62,8 @@ class Settings:
     @property
     def is_simple(self) -> bool:
         """Whether it has one output and one rate."""
-        return not isinstance(self.p, dict) and not isinstance(self.output, (dict, tuple))
+        has_several = isinstance(self.output, (dict, tuple)) or self.output == GAUSSIAN
+        return not isinstance(self.p, dict) and not has_several
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings) if field.init)

@@ -97,6 +97,24 @@ def test_a_sampler_that_picks_rows_is_followed(kind, pool):
     assert got.indices.tolist() == [7, 1, 4]
 
 
+def test_draws(device):
+    (trunk, head), x = (model := make_model().to(device)), make_data().tensors[0]
+    expected = head.sample(trunk(x.to(device)), seed=1, samples=5)
+    assert_same(mcdrop.sample(model, x.to(device), seed=1, samples=5), expected)
+    assert mcdrop.sample_dataset(model, DataLoader(x, None), samples=5).shape == expected.shape
+    got = mcdrop.sample_dataset(model, DataLoader(x, 4), seed=1, samples=5, progress=False)
+    torch.testing.assert_close(got, expected.cpu())
+
+
+@pytest.mark.parametrize("behavior", ["mean", "pessimistic"])
+def test_a_second_head_gets_the_same_input_for_draws(behavior):
+    first = mcdrop.FusedMCHead(sequential(8, 0.5, 8), output="identity", behavior=behavior)
+    model, x = nn.Sequential(first, *make_model()).eval(), make_data().tensors[0]
+    draws = mcdrop.sample_dataset(model, x.split(4), seed=1, progress=False)
+    for name, prediction in mcdrop.predict(model, x, seed=1).items():
+        torch.testing.assert_close(draws[name].mean(0), prediction.mean)
+
+
 def test_indices_are_no_field_and_survive_copies():
     got = predict(make_model(), make_data())
     assert len(got) == 6
@@ -131,6 +149,14 @@ def test_a_subclass_that_leaves_its_sampler_has_no_indices(own):
     got = predict(plain(net), loader)
     torch.testing.assert_close(got.mean, net(torch.cat(list(loader))))
     assert got.indices is None
+
+
+def test_a_loader_that_accelerate_has_sharded(expected):
+    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
+    loader = prepare(DataLoader(make_data(), 3, shuffle=True), num_processes=2, process_index=1)
+    got = predict(make_model(), loader)
+    torch.testing.assert_close(got, expected)
+    assert got.indices.tolist() == list(range(11))
 
 
 class Noisy(TensorDataset):
@@ -263,4 +289,7 @@ def test_two_processes(tmp_path, expected):
     for name in ("no group yet", "stream", "padded", "subclass"):
         torch.testing.assert_close(first[name], expected)
     assert first["padded"].indices.tolist() == first["subclass"].indices.tolist() == [*range(11)]
+    for method, picks in first["picks"].items():
+        assert_same(picks, mcdrop.acquire(make_model(), make_data(), 4, method=method, seed=1))
+    torch.testing.assert_close(first["draws"].mean(0), expected.mean)
     assert not torch.equal(first["trained"]["1.1.weight"], make_model()[1][1].weight)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 
-from mcdrop import Prediction, plot
+from mcdrop import Prediction, metrics, plot
 
 AWKWARD = r"_$\nothing{$ <b>"
 
@@ -46,6 +46,22 @@ def test_regression_band(ax):
     assert [line.get_xydata().tolist() for line in ax.lines] == [[[1, 1], [2, 5]], [[1, 0], [2, 6]]]
     corners = {(x, round(y, 3)) for x, y in ax.collections[0].get_paths()[0].vertices}
     assert corners == {(1, -4), (1, 6), (2, 1), (2, 9)}
+
+
+def test_the_bands_of_a_gaussian(ax):
+    prediction = prediction_of([5.0, 1.0], [0.0, 3.0]).extended(
+        aleatoric_std=torch.tensor([2.0, 4.0])
+    )
+    plot.regression_band([2, 1], prediction, confidence=0.6826895, ax=ax)
+    plot.regression_band(
+        [2, 1], prediction, metrics.conformal(prediction, [9, 1], confidence=0.6), ax=ax
+    )
+    own, conformal = (
+        {(x, round(y, 3)) for x, y in band.get_paths()[0].vertices} for band in ax.collections[::2]
+    )
+    assert own == {(1, -4), (1, 6), (2, 3), (2, 7)}
+    assert conformal == {(1, -9), (1, 11), (2, 1), (2, 9)}
+    assert ax.collections[2].get_label() == "60% of targets"
 
 
 def test_accuracy_coverage(ax):

@@ -16,6 +16,11 @@ got = {"no group yet": mcdrop.predict_dataset(model, DataLoader(data, 4), seed=1
 got["unseeded"] = mcdrop.predict_dataset(model, DataLoader(data, 100))
 got["stream"] = mcdrop.predict_dataset(model, DataLoader(Stream(data), 5), seed=1)
 got["subclass"] = mcdrop.predict_dataset(model, Watchful(data, 3, shuffle=True), seed=1)
+got["draws"] = mcdrop.sample_dataset(model, DataLoader(data, 4), seed=1)
+got["picks"] = {
+    method: mcdrop.acquire(model, DataLoader(data, 3, shuffle=True), 4, method=method, seed=1)
+    for method in ("bald", "power_bald", "batch_bald")
+}
 shared = nn.parallel.DistributedDataParallel(model)
 padded = DataLoader(data, 3, sampler=DistributedSampler(data))
 got["padded"] = mcdrop.predict_dataset(shared.eval(), padded, seed=1)

@@ -104,6 +104,7 @@ def bind(
     """
     binder = _Binder(call, wishes, knowledge, recording, explaining)
     call.frozen, call.copies_inputs = knowledge.frozen, knowledge.copies_inputs
+    call.output = wishes.output
     study.check_scripts(call, thoroughly=False)
     call.initialise()
     for _ in range(MOST_PASSES):
@@ -321,7 +322,8 @@ class _Binder:
 
     def _choose_route(self, bound: Bound, outputs: _Outputs, known: _Survey) -> None:
         recorder, choices = bound.done.mode.recorder, outputs.choices
-        errors = [(index, NO_DROPOUT.format(choices[index])) for index in known.unreached]
+        unreached = [index for index in known.unreached if not choices[index].is_variance]
+        errors = [(index, NO_DROPOUT.format(choices[index])) for index in unreached]
         if errors and known.recording and not self._explains:
             raise ValueError(errors[0][1])
         dtypes = [tensor.dtype for tensor in outputs.tensors]

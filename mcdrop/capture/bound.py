@@ -86,4 +86,4 @@ class Bound:
         """Leaves the module as one plain call does, and returns what that call returns."""
         if self.is_undone or (needs_output and not self.is_plain):
             return self.call.run_plainly()
-        return self.done.output
+        return self.done.returned

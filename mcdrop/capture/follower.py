@@ -109,6 +109,9 @@ class Follower(Interceptor):
             self._track.spellings[position] = _Spelling(function, has_groups, fixed, operands)
         return result
 
+    def has_values(self) -> bool:
+        return not self._leaves_blanks
+
     def _before_write(self, tensor: Tensor) -> None:
         """A course writes only to what it has made."""
 

@@ -145,6 +145,10 @@ class Interceptor(TorchFunctionMode):
     def replaced(self, tensor: Tensor) -> Tensor:
         return self.replacements.get(id(tensor), tensor)
 
+    def has_values(self) -> bool:
+        """Whether the pass's tensors hold the numbers that they stand for."""
+        return not private.is_faking()
+
     # What a tracer adds to
 
     def begin(self, arguments: Sequence[Tensor]) -> None:
@@ -182,6 +186,10 @@ class Interceptor(TorchFunctionMode):
         if not self.has_copies or id(private.storage_of(args[0])) not in self.protected:
             self._before_write(args[0])
         return self.run(function, args, kwargs, [])
+
+    def _argument_check(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A distribution's. It can only raise, so it is no part of the samples or of a program."""
+        return not self.has_values() or bool(function(*args, **kwargs))
 
     def _weight_layer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.rates.before:
@@ -344,6 +352,7 @@ _HANDLERS = {
     functions.MULTI_HEAD_ATTENTION: Interceptor._multi_head_attention,
     **dict.fromkeys(("numpy", "__array__"), Interceptor._to_numpy),
     "gumbel_softmax": Interceptor._gumbel_softmax,
+    private.ARGUMENT_CHECK: Interceptor._argument_check,
 }
 
 

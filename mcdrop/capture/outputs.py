@@ -3,16 +3,19 @@
 import copy
 import dataclasses
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..core.meaning import OUTPUTS
+from .gaussian import GAUSSIAN, Gaussian, in_place_of, is_pair, problem_with, split
 
 Output = str | Sequence[Any] | Mapping[Any, Any] | None
-"""One of OUTPUTS, or a tuple or mapping of such and of None."""
+"""One of NAMES, or a tuple or mapping of such and of None."""
 Path = tuple[Any, ...]
+NAMES = (*OUTPUTS, GAUSSIAN)
 MAIN_KEYS = ("logits", "out")
 
 
@@ -20,6 +23,8 @@ class Choice(NamedTuple):
     path: Path
     """The keys, indices and attribute names that lead to the tensor."""
     output: str | None
+    is_variance: bool = False
+    """Of a Gaussian. It may be a constant, which no dropout reaches."""
 
     def __str__(self) -> str:
         return "its output" + "".join(f"[{key!r}]" for key in self.path)
@@ -31,9 +36,9 @@ def checked_output(output: Any) -> Output:
             return {key: checked(value) for key, value in one.items()}
         if isinstance(one, tuple | list):
             return tuple(map(checked, one))
-        if one is not None and one not in OUTPUTS:
+        if one is not None and one not in NAMES:
             raise ValueError(
-                f"output is {output!r}; expected one of {OUTPUTS}, or a tuple or mapping of them"
+                f"output is {output!r}; expected one of {NAMES}, or a tuple or mapping of them"
             )
         names.append(one)
         return one
@@ -87,35 +92,85 @@ def _main_path(value: Any) -> Path:
     return next(iter(found))
 
 
+def _gaussian_path(value: Any) -> Path:
+    if isinstance(value, tuple | list) and value and not isinstance(value[0], Tensor):
+        return 0, *_gaussian_path(value[0])
+    entries = {} if is_pair(value) else entries_of(value)
+    return next(((key,) for key in MAIN_KEYS if key in entries), ())
+
+
+def _matched(value: Any, output: Output) -> Iterator[tuple[Any, Any]]:
+    """Each entry of `output` that is not None, with the key that it has in `value`."""
+    keys = list(entries_of(value))
+    fields, by_name = getattr(value, "_fields", ()), isinstance(output, Mapping)
+    for index, (key, inner) in enumerate(entries_of(output).items()):
+        if by_name and key in fields:
+            key = fields.index(key)
+        elif not by_name and index < len(keys):
+            key = keys[index]
+        if inner is not None:
+            yield key, inner
+
+
+def with_gaussians(value: Any, output: Output) -> Any:
+    """With a `Gaussian` wherever `output` asks for one. `choose` reports what does not fit."""
+    if output == GAUSSIAN:
+        own = at(value, path := _gaussian_path(value))
+        return value if problem_with(own) else replaced(value, path, split(own))
+    for key, inner in _matched(value, output) if isinstance(output, tuple | dict) else ():
+        entry = entries_of(value).get(key)
+        if (new := with_gaussians(entry, inner)) is not entry:
+            value = replaced(value, (key,), new)
+    return value
+
+
+def _choose_gaussian(value: Any, path: Path) -> list[Choice]:
+    own = at(value, inner := _gaussian_path(value))
+    if not isinstance(own, Gaussian):
+        raise TypeError(
+            f'{Choice(path + inner, None)} {problem_with(own)}; "gaussian" expects a Normal, or a '
+            "mean and a log-variance, as a pair or as the two halves of the last axis"
+        )
+    return [Choice((*path, *inner, half), "identity", is_variance=half == 1) for half in (0, 1)]
+
+
 def choose(value: Any, output: Output, path: Path = ()) -> list[Choice]:
-    """The outputs to sample, in the order of `output`."""
+    """The outputs to sample, in the order of `output`, from what `with_gaussians` returns."""
+    if output == GAUSSIAN:
+        return _choose_gaussian(value, path)
     if output is None or isinstance(output, str):
         choice = Choice(path + (main := _main_path(value)), output)
         if not at(value, main).is_floating_point():
             raise TypeError(f"{choice} is {at(value, main).dtype}; expected floating-point numbers")
         return [choice]
     entries, choices = entries_of(value), list[Choice]()
-    fields, by_name = getattr(value, "_fields", ()), isinstance(output, Mapping)
-    for index, (key, inner) in enumerate(entries_of(output).items()):
-        if by_name and key in fields:
-            key = fields.index(key)
-        elif not by_name and index < len(entries):
-            key = list(entries)[index]
-        if inner is not None and entries.get(key) is None:
+    for key, inner in _matched(value, output):
+        if entries.get(key) is None:
+            names = list(getattr(value, "_fields", entries))
             raise ValueError(
                 f"output has an entry {key!r}, but {Choice(path, None)} is a "
-                f"{type(value).__name__} with the entries {list(fields or entries)}"
+                f"{type(value).__name__} with the entries {names}"
             )
-        choices += [] if inner is None else choose(entries[key], inner, (*path, key))
+        choices += choose(entries[key], inner, (*path, key))
     return choices
 
 
-def in_form_of(output: Output, results: list[Any]) -> Any:
-    """Takes a result from the front of the list for each name in `output`."""
+def names_in(output: Output) -> list[str | None]:
+    """Of the sampled outputs, in order."""
     if output is None or isinstance(output, str):
-        return results.pop(0)
+        return [output]
+    named = [inner for inner in entries_of(output).values() if inner is not None]
+    return [name for inner in named for name in names_in(inner)]
+
+
+def in_form_of(
+    output: Output, results: list[Any], pair: Callable[[Any, Any], Any] = Gaussian
+) -> Any:
+    """Takes a result from the front of the list for each name, and a `pair` for a Gaussian."""
+    if output is None or isinstance(output, str):
+        return pair(results.pop(0), results.pop(0)) if output == GAUSSIAN else results.pop(0)
     entries = {
-        key: None if inner is None else in_form_of(inner, results)
+        key: None if inner is None else in_form_of(inner, results, pair)
         for key, inner in entries_of(output).items()
     }
     return entries if isinstance(output, Mapping) else tuple(entries.values())
@@ -138,6 +193,16 @@ def replaced(value: Any, path: Path, new: Any) -> Any:
     else:
         object.__setattr__(value, key, replaced(getattr(value, key), rest, new))
     return value
+
+
+def emptied(returned: Any, output: Any, paths: Sequence[Path]) -> Any:
+    """What a module returned, with empty tensors for those at these paths of its split `output`."""
+    for path in paths:
+        empty = torch.empty(0)
+        if isinstance(at(output, path[:-1]), Gaussian):
+            path, empty = path[:-1], in_place_of(at(returned, path[:-1]), empty, empty)
+        returned = replaced(returned, path, empty)
+    return returned
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

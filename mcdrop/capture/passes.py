@@ -13,7 +13,7 @@ from ..core.masks import Masks
 from .draws import Draws
 from .flags import Flags, Switch, answering
 from .interceptor import InputWritten, Interceptor, written_by
-from .outputs import map_tensors
+from .outputs import Output, map_tensors, with_gaussians
 from .rates import Rates
 from .state import State
 
@@ -26,8 +26,9 @@ class Arguments(NamedTuple):
 
 
 class Pass(Generic[Mode]):
-    def __init__(self, mode: Mode, output: Any, reads: dict[Switch, bool]) -> None:
-        self.mode, self.output, self.reads = mode, output, reads
+    def __init__(self, mode: Mode, returned: Any, output: Any, reads: dict[Switch, bool]) -> None:
+        """`output` is what was returned, with a mean and a variance for each Gaussian."""
+        self.mode, self.returned, self.output, self.reads = mode, returned, output, reads
 
 
 def never(_: Switch) -> bool:
@@ -39,6 +40,18 @@ def run_under(
 ) -> Any:
     with private.uncompiled(), answering(flags), mode:
         return function(*arguments.args, **arguments.kwargs)
+
+
+def run_module(
+    mode: TorchFunctionMode, flags: Flags, module: nn.Module, arguments: Arguments, output: Output
+) -> tuple[Any, Any]:
+    """What it returns, and that with its Gaussians split, which is a part of the pass."""
+
+    def run() -> tuple[Any, Any]:
+        returned = module(*arguments.args, **arguments.kwargs)
+        return returned, with_gaussians(returned, output)
+
+    return run_under(mode, flags, run, Arguments((), {}))  # type: ignore[no-any-return]
 
 
 class _Journal(TorchFunctionMode):
@@ -71,6 +84,8 @@ class ModuleCall:
         self.module, self.arguments = private.compiled_module_of(module), arguments
         self.replacements = replacements or {}
         self.state = State(self.module, arguments, self.replacements.values())
+        self.output: Output = None
+        """The setting, which says where the Gaussians are."""
         self.frozen: Collection[int] = frozenset()
         """The ids of modules that stay in eval mode even while the whole is trained."""
         self.copies_inputs = False
@@ -106,8 +121,8 @@ class ModuleCall:
             args, kwargs = args[:1], {}
         try:
             with self.outer_mode:
-                output = run_under(mode, flags, self.module, Arguments(args, kwargs))
-            return Pass(mode, output, flags.reads)
+                both = run_module(mode, flags, self.module, Arguments(args, kwargs), self.output)
+            return Pass(mode, *both, flags.reads)
         except InputWritten:
             if self.copies_inputs:
                 raise RuntimeError(
@@ -119,7 +134,7 @@ class ModuleCall:
         return self.run(new_mode, is_on, first_only)
 
     def run_plainly(self) -> Any:
-        return self.run(self._plain_mode).output
+        return self.run(self._plain_mode).returned
 
     def _plain_mode(self) -> Interceptor:
         return Interceptor(self.state, Rates(0, self.module), self.plain_draws)

@@ -18,8 +18,8 @@ from .bound import Bound, Form
 from .course import modes
 from .flags import Flags, Switch
 from .follower import Follower, Strayed, Track
-from .outputs import at, replaced
-from .passes import Arguments, run_under
+from .outputs import at, emptied
+from .passes import Arguments, run_module
 from .state import State
 
 
@@ -44,6 +44,7 @@ class _Repeat:
         self._interception = state, tracer.rates, bound.call.plain_draws, tracer.insertions
         self._route, self._form = route._replace(tensors=()), bound.form
         self._reads, self._frozen = bound.done.reads, bound.call.frozen
+        self._output = bound.call.output
         self._constants = list(map(course.number_of, route.tensors))
         self._outputs = list(map(course.number_of, bound.plain_outputs()))
         self._own = list(course.own.values())
@@ -68,7 +69,7 @@ class _Repeat:
         values: list[Any] = [*tensors, *self._start[len(tensors) :]]
         track, flags = self._track, Flags(self.state.modules, self._frozen, self._is_on)
         mode = Follower(track, values, *self._interception)
-        output = run_under(mode, flags, module, arguments)
+        returned, output = run_module(mode, flags, module, arguments, self._output)
         is_at_end = mode.position == len(track.entries) and len(flags.reads) == len(self._reads)
         if not is_at_end or self.state.has_changed():
             raise Strayed
@@ -79,10 +80,9 @@ class _Repeat:
                 is_there = False
             if not is_there:
                 raise Strayed
-        for path in self._form.paths if needs_output else ():
-            output = replaced(output, path, torch.empty(0))
+        returned = emptied(returned, output, self._form.paths) if needs_output else None
         route = self._route._replace(tensors=[values[number] for number in self._constants])
-        repeated = Repeated(route, self._form, output if needs_output else None)
+        repeated = Repeated(route, self._form, returned)
         if track.leaves_blanks is None:
             del output, values[:]
             track.leaves_blanks = not any(memory() is not None for memory in mode.sampled_memories)

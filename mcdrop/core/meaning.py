@@ -60,6 +60,13 @@ class Meaning(NamedTuple):
         return -(term(probabilities) + term(1 - probabilities))
 
 
+def dissent(draws: Tensor) -> Tensor:
+    """The share of `[T, ..., classes]` that votes against the majority."""
+    votes = draws.argmax(-1)
+    shares = (votes != votes.mode(0).values).float().mean(0)
+    return shares.where(~draws.isnan().any(-1).any(0), torch.nan)
+
+
 def output_of(given: str | None, ending: str | None) -> str:
     """The output function, from the caller's word and the module's own last step."""
     own = ending and ending.removeprefix("log_")

@@ -38,6 +38,7 @@ HIDDEN_RANDOM_FUNCTIONS = frozenset({"_standard_gamma", "_sample_dirichlet"})
 # Their second result, the lengths, does not depend on the values of the first.
 PACKING_FUNCTIONS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence"})
 HIDDEN_METADATA = frozenset({"_version", "_base", "_is_view", "_cdata", "_backward_hooks"})
+ARGUMENT_CHECK = "_is_all_true"
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing

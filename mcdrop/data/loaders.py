@@ -39,7 +39,17 @@ def as_loader(source: Any) -> Iterable[Any]:
             f"loader is a {type(source).__name__}; expected a DataLoader, a list of batches, a "
             "Dataset or a tensor"
         )
+    if isinstance(source, data.DataLoader) and not issubclass(type(source), data.DataLoader):
+        return _unwrapped(source)
     return source
+
+
+def _unwrapped(wrapper: Any) -> Iterable[Any]:
+    """The loader inside a wrapper that only claims its class, as accelerate's does."""
+    if isinstance(wrapper.dataset, data.IterableDataset):
+        return wrapper  # type: ignore[no-any-return]
+    inner = [x for x in vars(wrapper).values() if issubclass(type(x), data.DataLoader)]
+    return inner[0] if len(inner) == 1 else wrapper  # type: ignore[no-any-return]
 
 
 def _in_order(sampler: Any, size: int) -> Iterable[Any]:
@@ -47,6 +57,8 @@ def _in_order(sampler: Any, size: int) -> Iterable[Any]:
     if type(sampler) is data.BatchSampler:
         keys = _in_order(sampler.sampler, size)
         return data.BatchSampler(keys, sampler.batch_size, drop_last=False)
+    if hasattr(sampler, "process_index") and hasattr(sampler, "batch_sampler"):
+        return _in_order(sampler.batch_sampler, size)  # accelerate's shard of another sampler
     if type(sampler) is data.SubsetRandomSampler:
         return sampler.indices
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
@@ -88,9 +100,7 @@ class Share:
     def __init__(self, source: Any, rank: int, world: int) -> None:
         loader: Any = as_loader(source)
         self._loader, self._rank, self._world = loader, rank, world
-        # By its real type, since a wrapper may claim the class of the loader inside it.
-        kind = type(loader)
-        is_torch = issubclass(kind, data.DataLoader)
+        is_torch = issubclass(kind := type(loader), data.DataLoader)
         self.collates_by_hand = is_torch and loader.collate_fn not in (
             data.default_collate,
             data.default_convert,
@@ -107,6 +117,11 @@ class Share:
         """Whether the batches were those of their `indices`. A subclass shows that by its end."""
         self.is_unbatched = bool(self._keys) and all(map(_is_index, self._keys or ()))
         """Whether each batch is one item of the data set."""
+
+    @property
+    def has_lost_indices(self) -> bool:
+        """After a pass: whether the data set has indices, and the batches' are not known."""
+        return self._keys is not None and not self.follows_sampler
 
     @property
     def examples(self) -> int | None:

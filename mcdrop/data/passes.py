@@ -57,6 +57,10 @@ class DatasetPass:
         """The first rank's."""
         return gathered(value, self._world)[0]
 
+    @property
+    def has_lost_indices(self) -> bool:
+        return self._share.has_lost_indices
+
     def shows(self, progress: bool) -> bool:
         return progress and self._rank == 0
 

@@ -10,16 +10,19 @@ from .classification import (
     top_k_misses,
     variation_ratio,
 )
+from .conformal_band import ConformalBand, conformal
 from .intervals import log_likelihood, model_precision, prediction_interval, required_samples
 from .significance import permutation_test
 from .table import Row, Table, table
 
 __all__ = [
+    "ConformalBand",
     "Row",
     "Table",
     "accuracy_coverage",
     "average_precisions",
     "calibration_error",
+    "conformal",
     "log_likelihood",
     "mean_average_precision",
     "model_precision",

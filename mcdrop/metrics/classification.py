@@ -12,6 +12,7 @@ from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from ..core.checks import checked_integer
+from ..core.meaning import dissent
 from .inputs import binary, checked, class_indices, classes_last, counted, matched, without_ignored
 
 
@@ -138,8 +139,7 @@ def variation_ratio(samples: Any, *, class_axis: int = 1) -> Tensor:
 
     `class_axis` is that of one sample.
     """
-    votes = classes_last("samples", samples, class_axis, spare_axes=1).argmax(-1)
-    return (votes != votes.mode(0).values).float().mean(0)
+    return dissent(classes_last("samples", samples, class_axis, spare_axes=1))
 
 
 class Curve(NamedTuple):

@@ -106,3 +106,13 @@ def positive(name: str, value: Any) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(f"{name} is {value}; expected a finite number above 0")
     return float(value)
+
+
+def regression(prediction: Any) -> Prediction:
+    if not isinstance(prediction, Prediction):
+        raise TypeError(f"prediction is a {type(prediction).__name__}; expected a Prediction")
+    if prediction.entropy is not None:
+        raise ValueError(
+            'the prediction is of probabilities; this is for output="identity" or "gaussian"'
+        )
+    return prediction

@@ -1,15 +1,17 @@
 """Two kinds of interval: around a regression's target, and around the Monte Carlo mean."""
 
 import math
-from typing import Any
+from numbers import Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from ..capture.gaussian import Gaussian
 from ..core.checks import checked_fraction, checked_integer
 from ..prediction import Prediction
 from ..settings import z_of
-from .inputs import checked, matched, positive
+from .inputs import checked, matched, positive, regression
 
 
 def model_precision(p: float, length_scale: float, examples: int, weight_decay: float) -> float:
@@ -24,36 +26,59 @@ def model_precision(p: float, length_scale: float, examples: int, weight_decay: 
     return keep * scale**2 / (2 * examples * decay)
 
 
-def _spread(prediction: Prediction, precision: float) -> Tensor:
-    if not isinstance(prediction, Prediction):
-        raise TypeError(f"prediction is a {type(prediction).__name__}; expected a Prediction")
-    if prediction.entropy is not None:
-        raise ValueError('the prediction is of probabilities; τ is for output="identity"')
-    return (prediction.std.square() + 1 / positive("precision", precision)).sqrt()
+def _noise(own: Tensor | None, precision: Any, like: Tensor) -> Tensor:
+    """The targets' variance for each entry of `like`: 1/τ, or else the model's `own`."""
+    if precision is None and own is None:
+        raise ValueError('precision is required, unless the head has output="gaussian"')
+    if precision is None:
+        return cast(Tensor, own)
+    if isinstance(precision, Real):
+        return torch.full_like(like, 1 / positive("precision", precision))
+    given = checked("precision", precision)
+    if (given <= 0).any():
+        raise ValueError(f"precision holds {given.min().item()}; expected numbers above 0")
+    if given.numel() == 1:
+        given = given.reshape(())
+    elif like.dim() and given.shape in ((len(like),), (len(like), 1)):
+        given = given.reshape(-1, *[1] * (like.dim() - 1))
+    else:
+        given = matched("precision", given, like.shape)
+    return (1 / given.double()).to(like).expand_as(like)
+
+
+def _spread(prediction: Prediction, precision: Any) -> Tensor:
+    prediction = regression(prediction)
+    own = None if prediction.aleatoric_std is None else prediction.aleatoric_std.square()
+    return (prediction.std.square() + _noise(own, precision, prediction.std)).sqrt()
 
 
 def prediction_interval(
-    prediction: Prediction, precision: float, confidence: float = 0.95
+    prediction: Prediction, precision: Any = None, confidence: float = 0.95
 ) -> tuple[Tensor, Tensor]:
-    """E ∓ z√(σ² + 1/τ): where a regression's target should lie. It does not shrink with T."""
+    """E ∓ z√(σ² + 1/τ): where a regression's target should lie. It does not shrink with T.
+
+    The precision τ is one number, or one for each row or entry. Without it, 1/τ is the square of a
+    "gaussian" prediction's `aleatoric_std`.
+    """
     margin = z_of(confidence) * _spread(prediction, precision)
     return prediction.mean - margin, prediction.mean + margin
 
 
-def log_likelihood(prediction: Prediction | Tensor, targets: Any, precision: float) -> Tensor:
-    """Each row's log density of its targets.
+def log_likelihood(prediction: Any, targets: Any, precision: Any = None) -> Tensor:
+    """Each row's log density of its targets, with the `precision` of `prediction_interval`.
 
-    Under a `Prediction` that is a normal with variance σ² + 1/τ. Under the draws of `head.sample`
-    it is the mixture of T normals with variance 1/τ.
+    Under a `Prediction` that is a normal with variance σ² + 1/τ. Under the draws of `sample` it is
+    the mixture of T normals, each with variance 1/τ or its own.
     """
-    spread: Tensor | float
     if isinstance(prediction, Prediction):
-        centres, spread = prediction.mean[None], _spread(prediction, precision).cpu()
+        spread = checked("prediction", _spread(prediction, precision))
+        centres = checked("prediction", prediction.mean[None]).double()
     else:
-        centres, spread = prediction, positive("precision", precision) ** -0.5
-    centres = checked("prediction", centres).double()
+        means, variances = prediction if isinstance(prediction, Gaussian) else (prediction, None)
+        centres = checked("prediction", means).double()
+        spread = checked("prediction", _noise(variances, precision, centres[0])).sqrt()
     targets = matched("targets", targets, centres.shape[1:])
-    densities: Tensor = torch.distributions.Normal(centres, spread).log_prob(targets)
+    densities: Tensor = torch.distributions.Normal(centres, spread.double()).log_prob(targets)
     rows = densities.reshape(*densities.shape[:2], -1).sum(-1)
     return rows.logsumexp(0) - math.log(len(centres))
 

@@ -183,7 +183,9 @@ def table(
                 'a batch has no targets; expected them after the inputs, or under "labels"'
             )
         targets = checked("targets", batch.targets)
-        collector = Collector(None, batch.seed, batch.row_offset, visit=visit, p=rates[0])
+        collector = Collector(
+            None, batch.seed, batch.row_offset, visit=visit, wishes={"p": rates[0]}
+        )
         (_, ((scores, meaning), plain)), *others = collect(
             model, collector, batch.args, batch.kwargs
         )

@@ -13,6 +13,8 @@ from torch import nn
 import mcdrop
 from mcdrop import metrics
 
+REGRESSION = mcdrop.Prediction(*torch.ones(4, 2))
+
 
 def regression_head(samples=100):
     module = nn.Sequential(nn.Dropout(0.25), nn.Linear(60, 1)).eval()
@@ -41,6 +43,66 @@ def test_log_likelihoods():
     mixture = scipy.stats.norm(draws[..., 0], 0.5).pdf(targets).mean(0)
     got = metrics.log_likelihood(draws, targets, 4)
     assert got.numpy() == pytest.approx(numpy.log(mixture), rel=1e-5)
+
+
+def gaussian_head():
+    module = nn.Sequential(nn.Dropout(0.25), nn.Linear(60, 2)).eval()
+    return mcdrop.FusedMCHead(module.requires_grad_(False), output="gaussian", samples=5)
+
+
+def test_a_gaussian_needs_no_precision():
+    head, x, targets = gaussian_head(), torch.randn(7, 60), torch.randn(7, 1)
+    prediction, (means, variances) = head.predict(x, seed=0), head.sample(x, seed=0)
+    normal = scipy.stats.norm(
+        means.mean(0), (means.var(0, correction=0) + variances.mean(0)).sqrt()
+    )
+    got = metrics.prediction_interval(prediction, confidence=0.9)
+    assert numpy.array(got) == pytest.approx(numpy.array(normal.interval(0.9)), rel=1e-4)
+    got = metrics.log_likelihood(prediction, targets)
+    assert got.numpy() == pytest.approx(normal.logpdf(targets)[:, 0], rel=1e-5)
+    mixture = scipy.stats.norm(means, variances.sqrt()).pdf(targets).mean(0)[:, 0]
+    got = metrics.log_likelihood(head.sample(x, seed=0), targets)
+    assert got.numpy() == pytest.approx(numpy.log(mixture), rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1), (3, 3), ()])
+def test_a_precision_for_each_row_or_entry(shape):
+    prediction, targets = mcdrop.Prediction(*torch.rand(4, 3, 3)), torch.randn(3, 3)
+    precision, draws = torch.rand(shape) + 0.1, torch.randn(4, 3, 3)
+    noise = 1 / (precision[:, None] if shape == (3,) else precision)
+    normal = scipy.stats.norm(prediction.mean, (prediction.std**2 + noise).sqrt())
+    got = metrics.prediction_interval(prediction, precision.tolist())
+    assert numpy.array(got) == pytest.approx(numpy.array(normal.interval(0.95)), rel=1e-4)
+    mixture = scipy.stats.norm(draws, noise.sqrt()).pdf(targets).prod(2).mean(0)
+    got = metrics.log_likelihood(draws, targets, precision)
+    assert got.numpy() == pytest.approx(numpy.log(mixture), rel=1e-5)
+
+
+@pytest.mark.parametrize("has_noise", [False, True])
+def test_a_conformal_band_holds_its_share_however_wrong_the_spread(has_noise):
+    """Each output is a trial. Of 12 rows, 80% takes the 11th error, which holds 11/13."""
+    means, stds, noises = torch.rand(3, 2, 12, 5000)
+    stds[:, :2] = noises[:, :1] = 0
+    targets = means + torch.randn_like(means) ** 3
+    known, new = (mcdrop.Prediction(mean, std, mean, mean) for mean, std in zip(means, stds))
+    if has_noise:
+        known, new = (x.extended(aleatoric_std=own) for x, own in zip((known, new), noises))
+    low, high = metrics.conformal(known, targets[0], confidence=0.8)(new)
+    inside = (low <= targets[1]) & (targets[1] <= high)
+    assert inside.double().mean() == pytest.approx(11 / 13, abs=0.012)
+
+
+def test_a_conformal_band_follows_a_gaussians_noise():
+    prediction = gaussian_head().predict(torch.randn(20_000, 60))
+    spread = prediction.std.hypot(prediction.aleatoric_std)
+    targets = prediction.mean + 3 * spread * torch.randn_like(spread)
+    band = metrics.conformal(prediction, targets, confidence=0.9)
+    margin = band(prediction)[1] - prediction.mean
+    torch.testing.assert_close(margin, 3 * 1.645 * spread, rtol=0.03, atol=0)
+    with pytest.raises(ValueError, match='calibrated on output="gaussian"'):
+        band(mcdrop.Prediction(*prediction))
+    with pytest.raises(ValueError, match=r"rows of shape \(1,\)"):
+        band(mcdrop.Prediction(*torch.rand(4, 5, 2)))
 
 
 @pytest.mark.parametrize("confidence", [0.8, 0.99])
@@ -175,6 +237,11 @@ def test_sums_that_tie_but_for_rounding_count():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: metrics.prediction_interval(REGRESSION), "precision is required"),
+        (lambda: metrics.prediction_interval(REGRESSION, [1, 0]), "precision holds 0"),
+        (lambda: metrics.prediction_interval(REGRESSION, [1, 2, 3]), "precision has shape"),
+        (lambda: metrics.conformal(REGRESSION, [0, 1], confidence=0.9), "2 rows.* needs 9"),
+        (lambda: metrics.conformal(REGRESSION, [0, 1], confidence=90), "confidence is 90"),
         (lambda: metrics.top_k_error([[1, 2], [3]], [0, 1]), "scores holds entries of different"),
         (lambda: metrics.top_k_error([[1, 2]], ["cat"]), "targets must hold only numbers"),
         (lambda: metrics.top_k_error([[1, 2]], [-100]), "holds -100.* ignore_index"),
