@@ -127,3 +127,16 @@ class NetworkArena(Arena):
         sample = one_sample(model, self.work)
         spreads = [one(sample, self.x[:2], 4).std(0).sum() for one in (draw, in_a_loop)]
         assert spreads[0] >= spreads[1] / 100, "its samples share the masks inside a layer"
+
+
+class TaskArena(Arena):
+    """For a task that brings its own contestants, and its own check."""
+
+    def facts(self):
+        return self.work.facts()
+
+    def enter(self, name):
+        call = self.work.contestant(name, self.module)
+        seconds, peak, result = self.measured(call)
+        facts = self.work.judge(result, self.module, self.x)
+        self.entries[name] = Entry(call, seconds, {"peak_bytes": peak, **facts})
