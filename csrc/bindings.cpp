@@ -101,7 +101,8 @@ template <auto kEntry, class SequenceJob>
 void run_sequences_on_cpu(const SequenceJob& job, int threads, int instruction_set) {
   require_within("instruction_set", instruction_set, 0, kInstructionSets.size() - 1);
   const auto entry = kInstructionSets[instruction_set].sequences->*kEntry;
-  run_released([&] { return entry(job, checked_threads(threads)); });
+  const cpu::Options options{checked_threads(threads), cpu::kCheapestProduct, is_interrupted};
+  run_released([&] { return entry(job, options); });
 }
 
 void convolve_on_cpu(const cpu::Convolution& sizes, int64_t samples, bool shared,

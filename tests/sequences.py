@@ -38,9 +38,10 @@ def scattered(x, generator):
 
 
 @torch.no_grad()
-def assert_like_reference(module, x, samples=30, **settings):
-    """Through the whole of mcdrop, against the plain loop."""
+def assert_like_reference(module, x, kernel, samples=30, **settings):
+    """Through the whole of mcdrop, which must name that kernel, against the plain loop."""
     head = mcdrop.MCDropout(module, output="identity", samples=samples, **settings).eval()
     got, expected = head.predict(x, seed=3), mcdrop.reference.predict(head, x, seed=3)
+    assert kernel in head.explain(x).splitlines()[-1]
     assert got.std.max() > 1e-3
     torch.testing.assert_close(got[:4], tuple(field.float() for field in expected[:4]))

@@ -79,8 +79,8 @@ struct Attention {
 };
 
 struct Sequences {
-  Outcome (*recur)(const Recurrence& job, int threads);
-  Outcome (*attend)(const Attention& job, int threads);
+  Outcome (*recur)(const Recurrence& job, const Options& options);
+  Outcome (*attend)(const Attention& job, const Options& options);
 };
 
 // One build of sequences.cpp each.

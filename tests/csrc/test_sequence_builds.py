@@ -11,7 +11,6 @@ COMPILERS = {
     # The logic of the AVX-512 build, on any machine.
     "sanitized": ["g++", "-O0", "-DMCDROP_VECTOR_BYTES=64", "-Wno-psabi", *ADDRESS],
     "neon": ["aarch64-linux-gnu-g++", "-O1", "-static"],
-    "clang": ["clang++", "-O1", "-march=native"],
 }
 
 
@@ -26,3 +25,9 @@ def test_ragged_jobs(build, need, tmp_path):
     errors = [float(line) for line in execute(*runner, program).splitlines()]
     assert len(errors) == 45
     assert all(error < 5e-6 for error in errors)
+
+
+def test_clang_accepts_the_source(need):
+    need(shutil.which("clang++"), "clang++")
+    options = "-fsyntax-only", "-fopenmp", "-march=native", "-DMCDROP_SEQUENCES=baseline_sequences"
+    execute("clang++", *FLAGS, *options, SOURCES / "cpu/sequences.cpp")

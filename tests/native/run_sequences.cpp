@@ -13,6 +13,7 @@
 using namespace mcdrop;
 using namespace mcdrop::cpu;
 
+const Options kOptions{3, kCheapestProduct, [] { return false; }};
 std::mt19937 generator(0);
 
 int up_to(int most) { return 1 + int(generator() % most); }
@@ -69,7 +70,7 @@ double recurrence_error(Cell cell, int form, int samples, int width) {
   job.initial[0] = job.initial[1] = {initial.data(), {width, 0}};
   job.final[0] = {hidden.data(), {width, 0}}, job.final[1] = {cells.data(), {width, 0}};
   job.output = {output.data(), {steps * width, 0, width}};
-  if (baseline_sequences.recur(job, 3) != Outcome::done) return NAN;
+  if (baseline_sequences.recur(job, kOptions) != Outcome::done) return NAN;
 
   double error = 0;
   for (int sample = 0; sample < samples; ++sample) {
@@ -120,7 +121,7 @@ double attention_error() {
   job.query = {query.data(), {0, 0, 0, width}}, job.key = {key.data(), {0, 0, 0, width}};
   job.bias = {bias.data(), {0, 0, 0, keys}}, job.value = {value.data(), {0, 0, 0, units}};
   job.output = {output.data(), {0, 0, 0, units}}, job.places = {places.data(), {0, 0, 0, 2}};
-  if (baseline_sequences.attend(job, 3) != Outcome::done) return NAN;
+  if (baseline_sequences.attend(job, kOptions) != Outcome::done) return NAN;
 
   double error = 0;
   for (int q = 0; q < queries; ++q) {

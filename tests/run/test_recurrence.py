@@ -1,5 +1,9 @@
 """The recurrence kernel against torch's layers in float64."""
 
+import os
+import signal
+import threading
+
 import pytest
 import torch
 from hypothesis import example, given, settings
@@ -143,6 +147,17 @@ def test_nan_spoils_only_the_later_steps_of_its_own_row(cell):
     expected = torch.zeros(3, 5, 4 + len(initial), 19, dtype=torch.bool)
     expected[1, 2, 2:] = True
     assert torch.equal(in_kernel(cell, x, weights, initial, shape).isnan(), expected)
+
+
+def test_ctrl_c_ends_a_long_call():
+    _, weights, initial = problem("gru", 1, 1, 1, 1, 128)
+    final = torch.full((1 << 12, 1, 128), torch.nan)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with threads(1), pytest.raises(KeyboardInterrupt):
+        recur("gru", torch.ones(2000, 1), weights, initial, [final])  # seconds of work
+    signal.signal(signal.SIGINT, before)
+    assert final[-1].isnan().all()
 
 
 def test_tensors_that_do_not_fit_are_refused():

@@ -124,12 +124,13 @@ class Queries {
   Range queries_;
 };
 
-Outcome run_attention(const Attention& job, int threads) {
+Outcome run_attention(const Attention& job, const Options& options) {
   constexpr int64_t kWorthThread = 1 << 16;  // vector operations
   const int vectors = ceil_div(job.queries, kLanes), parts = ceil_div(vectors, kQueryVectors);
   const int64_t heads = job.samples * job.rows * job.heads;
   const int64_t work = heads * vectors * job.keys * (job.key_width + job.value_width + 30);
-  threads = int(greatest<int64_t>(1, least<int64_t>(threads, work / kWorthThread)));
+  const int threads =
+      int(greatest<int64_t>(1, least<int64_t>(options.threads, work / kWorthThread)));
   const int spare_lines = greatest(job.keys, greatest(job.key_width, job.value_width));
   const int64_t own_vectors = round_up<int64_t>(int64_t(job.keys + spare_lines) * kQueryVectors, 8);
   Floats* memory = static_cast<Floats*>(aligned_alloc(128, threads * own_vectors * sizeof(Floats)));

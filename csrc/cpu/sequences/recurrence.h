@@ -57,7 +57,8 @@ class RecurrentLayer {
     blocks_ = groups * least(group_, parts);
   }
 
-  Outcome run() {
+  // Ctrl-C is noticed between blocks, unless a team takes them, which means that they are few.
+  Outcome run(bool (*is_interrupted)()) {
     Arena sizes{nullptr};
     Arena own_sizes{nullptr};
     allocate(sizes);
@@ -66,6 +67,9 @@ class RecurrentLayer {
     if (!memory) return Outcome::out_of_memory;
     Arena arena{memory};
     allocate(arena);
+    constexpr double kSecondsBetweenChecks = 0.1;
+    double checked = omp_get_wtime();
+    bool stops = false;
 #pragma omp parallel num_threads(threads_) if (threads_ > 1)
     {
       Arena mine{memory + sizes.bytes + omp_get_thread_num() * own_sizes.bytes};
@@ -77,11 +81,18 @@ class RecurrentLayer {
         for (int64_t block = 0; block < blocks_; ++block) run_block(own, block);
       } else {
 #pragma omp for schedule(dynamic) nowait
-        for (int64_t block = 0; block < blocks_; ++block) run_block(own, block);
+        for (int64_t block = 0; block < blocks_; ++block) {
+          if (__atomic_load_n(&stops, __ATOMIC_RELAXED)) continue;
+          run_block(own, block);
+          if (omp_get_thread_num() == 0 && omp_get_wtime() > checked + kSecondsBetweenChecks) {
+            __atomic_store_n(&stops, is_interrupted(), __ATOMIC_RELAXED);
+            checked = omp_get_wtime();
+          }
+        }
       }
     }
     free(memory);
-    return Outcome::done;
+    return stops ? Outcome::interrupted : Outcome::done;
   }
 
  private:
@@ -318,16 +329,16 @@ class RecurrentLayer {
   Floats* packed_ = nullptr;
 };
 
-Outcome run_recurrence(const Recurrence& job, int threads) {
+Outcome run_recurrence(const Recurrence& job, const Options& options) {
   switch (job.cell) {
     case Cell::lstm:
-      return RecurrentLayer<Cell::lstm>(job, threads).run();
+      return RecurrentLayer<Cell::lstm>(job, options.threads).run(options.is_interrupted);
     case Cell::gru:
-      return RecurrentLayer<Cell::gru>(job, threads).run();
+      return RecurrentLayer<Cell::gru>(job, options.threads).run(options.is_interrupted);
     case Cell::rnn_tanh:
-      return RecurrentLayer<Cell::rnn_tanh>(job, threads).run();
+      return RecurrentLayer<Cell::rnn_tanh>(job, options.threads).run(options.is_interrupted);
     default:
-      return RecurrentLayer<Cell::rnn_relu>(job, threads).run();
+      return RecurrentLayer<Cell::rnn_relu>(job, options.threads).run(options.is_interrupted);
   }
 }
 

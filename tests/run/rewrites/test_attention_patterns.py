@@ -111,4 +111,6 @@ def test_the_first_token_takes_its_part_of_the_masks():
 
 @pytest.mark.parametrize("shared_masks", [False, True])
 def test_an_encoder_against_the_reference(shared_masks):
-    assert_like_reference(encoder(), torch.randn(3, 6, 12), 6, shared_masks=shared_masks)
+    assert_like_reference(
+        encoder(), torch.randn(3, 6, 12), "attention", 6, shared_masks=shared_masks
+    )

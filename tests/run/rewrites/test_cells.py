@@ -150,4 +150,6 @@ def test_joined_parts_of_one_tensor(axis):
 
 @pytest.mark.parametrize("shared_masks", [False, True])
 def test_against_the_reference(shared_masks):
-    assert_like_reference(stack_of(nn.LSTMCell), torch.randn(3, 4, 3), shared_masks=shared_masks)
+    assert_like_reference(
+        stack_of(nn.LSTMCell), torch.randn(3, 4, 3), "recurrence", shared_masks=shared_masks
+    )

@@ -120,4 +120,4 @@ def test_a_forecaster_against_the_reference(shared_masks, batch_first):
 
     rnn = nn.LSTM(3, 20, 3, dropout=0.2, batch_first=batch_first)
     module = Function(forward, rnn=rnn, out=nn.Linear(20, 2))
-    assert_like_reference(module, torch.randn(5, 7, 3), shared_masks=shared_masks)
+    assert_like_reference(module, torch.randn(5, 7, 3), "recurrence", shared_masks=shared_masks)
