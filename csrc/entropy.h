@@ -31,13 +31,23 @@ struct Bernoulli {
   Real probability, entropy;
 };
 
+// Of the less likely side.
+template <class Real>
+MCDROP_INLINE Real lesser_log_odds(Real logit) {
+  return finite_exponent(logit < Real{} ? logit : -logit);
+}
+
+// `odds` is the exponential of that.
+template <class Math, class Real = typename Math::Real>
+MCDROP_DEVICE Bernoulli<Real> bernoulli(Real logit, Real odds) {
+  const Real likely = 1.0f / (1.0f + odds), unlikely = odds * likely;
+  return {logit < Real{} ? unlikely : likely,
+          Math::log1p(odds) - lesser_log_odds(logit) * unlikely};
+}
+
 template <class Math, class Real = typename Math::Real>
 MCDROP_DEVICE Bernoulli<Real> bernoulli(Real logit) {
-  const Real zero{};
-  const Real log_odds = finite_exponent(logit < zero ? logit : -logit);  // of the less likely side
-  const Real odds = Math::exp(log_odds);
-  const Real likely = 1.0f / (1.0f + odds), unlikely = odds * likely;
-  return {logit < zero ? unlikely : likely, Math::log(1.0f + odds) - log_odds * unlikely};
+  return bernoulli<Math>(logit, Math::exp(lesser_log_odds(logit)));
 }
 
 // The sums that a softmax and its entropy need, over logits less their maximum.

@@ -19,26 +19,47 @@ namespace mcdrop {
 constexpr int kWordUnits = 32;
 constexpr uint32_t kDrawLevels = 1u << 16;
 
-// Philox4x32-10 of Salmon, Moraes, Dror and Shaw (2011). Replaces the counter by its output.
-template <class Math, class Word = typename Math::Word>
-MCDROP_DEVICE void philox(Word (&counter)[4], uint64_t key) {
-  using Wide = typename Math::WideWord;  // the form in which words multiply fastest
-  Wide words[4] = {Wide(counter[0]), Wide(counter[1]), Wide(counter[2]), Wide(counter[3])};
-  uint32_t key_low = uint32_t(key), key_high = uint32_t(key >> 32);
+constexpr int kPhiloxRounds = 10;
+
+template <class Word>
+struct RoundKey {
+  Word low, high;
+};
+
+MCDROP_INLINE RoundKey<uint32_t> round_key(uint64_t seed, int round) {
+  return {uint32_t(seed) + round * 0x9E3779B9u, uint32_t(seed >> 32) + round * 0xBB67AE85u};
+}
+
+// Math::multiply may give its lanes in another order, which Math::reordered both makes and undoes.
+// Each round's products cross from one pair of words to the other, so one pair stays in that order.
+template <class Math, class Word>
+MCDROP_DEVICE void reorder_second_pair(Word (&words)[4]) {
+  words[2] = Math::reordered(words[2]);
+  words[3] = Math::reordered(words[3]);
+}
+
+// Philox4x32-10 of Salmon, Moraes, Dror and Shaw (2011). Replaces each counter by its output.
+// `Seed` is a uint64, or whatever else has a round_key.
+template <class Math, int Count, class Seed, class Word = typename Math::Word>
+MCDROP_DEVICE void philox(Word (&counters)[Count][4], const Seed& seed) {
   MCDROP_UNROLL
-  for (int round = 0; round < 10; ++round) {
-    Wide high0, low0, high2, low2;
-    Math::multiply(words[0], 0xD2511F53u, high0, low0);
-    Math::multiply(words[2], 0xCD9E8D57u, high2, low2);
-    words[0] = high2 ^ (words[1] ^ key_low);
-    words[1] = low2;
-    words[2] = high0 ^ (words[3] ^ key_high);
-    words[3] = low0;
-    key_low += 0x9E3779B9u;
-    key_high += 0xBB67AE85u;
+  for (Word(&words)[4] : counters) reorder_second_pair<Math>(words);
+  MCDROP_UNROLL
+  for (int round = 0; round < kPhiloxRounds; ++round) {
+    const auto& key = round_key(seed, round);
+    MCDROP_UNROLL
+    for (Word(&words)[4] : counters) {
+      Word high0, low0, high2, low2;
+      Math::multiply(words[0], 0xD2511F53u, high0, low0);
+      Math::multiply(words[2], 0xCD9E8D57u, high2, low2);
+      words[0] = high2 ^ (words[1] ^ key.low);
+      words[1] = low2;
+      words[2] = high0 ^ (words[3] ^ key.high);
+      words[3] = low0;
+    }
   }
   MCDROP_UNROLL
-  for (int i = 0; i < 4; ++i) counter[i] = Word(words[i]);
+  for (Word(&words)[4] : counters) reorder_second_pair<Math>(words);
 }
 
 struct Site {
@@ -70,10 +91,22 @@ template <class Word>
 struct Comparison {
   Word above, tied;
 
-  template <class Math>
-  MCDROP_DEVICE void add(uint64_t seed, uint32_t threshold, const Counter<Word>& at, int quarter) {
-    Word planes[4] = {at.index, at.sample, at.row, 4 * at.site + uint32_t(quarter)};
+  // That many quarters from `first`, side by side.
+  template <class Math, int Quarters = 1, class Seed>
+  MCDROP_DEVICE void add(const Seed& seed, uint32_t threshold, const Counter<Word>& at, int first) {
+    Word planes[Quarters][4];
+    MCDROP_UNROLL
+    for (int i = 0; i < Quarters; ++i) {
+      planes[i][0] = at.index, planes[i][1] = at.sample, planes[i][2] = at.row;
+      planes[i][3] = 4 * at.site + uint32_t(first + i);
+    }
     philox<Math>(planes, seed);
+    MCDROP_UNROLL
+    for (int i = 0; i < Quarters; ++i) compare(threshold, first + i, planes[i]);
+  }
+
+  // `planes` is Philox's output for that quarter.
+  MCDROP_DEVICE void compare(uint32_t threshold, int quarter, const Word (&planes)[4]) {
     uint32_t rest = threshold << (16 + 4 * quarter);
     MCDROP_UNROLL
     for (int plane = 0; plane < 4; ++plane, rest <<= 1) {
@@ -91,20 +124,29 @@ struct Comparison {
 
 // Only the bits of `wanted` are drawn, and the others come back clear. They must be ones that the
 // quarters before `quarter` have left tied.
-template <class Math, class Word = typename Math::Word>
-MCDROP_DEVICE Word keep_bits_at(uint64_t seed, uint32_t threshold, const Counter<Word>& at,
+template <class Math, class Word = typename Math::Word, class Seed>
+MCDROP_DEVICE Word keep_bits_at(const Seed& seed, uint32_t threshold, const Counter<Word>& at,
                                 Word wanted, int quarter = 0) {
   Comparison<Word> so_far{Word{}, wanted};
-  for (const int last = quarters_of(threshold); quarter < last && Math::any(so_far.tied);
-       ++quarter) {
+  const int last = quarters_of(threshold);
+  // A vector's lanes are seldom all decided before the third quarter. Quarters that are drawn side
+  // by side share their first rounds, and hide each other's latency.
+  if constexpr (sizeof(Word) > sizeof(uint32_t)) {
+    if (quarter == 0 && last > 1) {
+      last == 2 ? so_far.template add<Math, 2>(seed, threshold, at, 0)
+                : so_far.template add<Math, 3>(seed, threshold, at, 0);
+      quarter = least(last, 3);
+    }
+  }
+  for (; quarter < last && Math::any(so_far.tied); ++quarter) {
     so_far.template add<Math>(seed, threshold, at, quarter);
   }
   return so_far.kept();
 }
 
 // The mask of units 32 * word and up, in a layer of `width` units.
-template <class Math, class Word = typename Math::Word>
-MCDROP_DEVICE Word keep_bits(uint64_t seed, Site site, const Identity<Word>& who, int width,
+template <class Math, class Word = typename Math::Word, class Seed>
+MCDROP_DEVICE Word keep_bits(const Seed& seed, Site site, const Identity<Word>& who, int width,
                              int word, Word wanted) {
   const Word index = who.position * uint32_t(ceil_div(width, kWordUnits)) + uint32_t(word);
   return keep_bits_at<Math>(seed, site.threshold, {index, who.sample, who.row, Word{} + site.index},

@@ -80,7 +80,7 @@ Outcome each_tile(const Job& job, const Job& part, int64_t first_point, int firs
     Arena own{memory + teams * tile_bytes + thread * thread_bytes};
     Worker worker{job,
                   plan,
-                  *job.seed,
+                  RoundKeys(*job.seed),
                   {plan.team},
                   {shared, job, plan, scratch.team.bytes},
                   {own, plan, scratch.own.bytes},

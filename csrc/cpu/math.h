@@ -11,23 +11,15 @@ struct Math {
   using Real = Floats;
   using Word = Words;
 
-  // The even and the odd words, each in the low half of 64 bits. The high halves mean nothing.
-  struct WideWord {
-    Words even, odd;
-
-    WideWord() = default;
-    MCDROP_INLINE WideWord(Words even, Words odd) : even(even), odd(odd) {}
-    MCDROP_INLINE explicit WideWord(Words words) : even(words), odd(swapped(words)) {}
-    MCDROP_INLINE explicit operator Words() const { return shuffle<alternate>(even, swapped(odd)); }
-    MCDROP_INLINE WideWord operator^(uint32_t key) const { return {even ^ key, odd ^ key}; }
-    MCDROP_INLINE WideWord operator^(WideWord b) const { return {even ^ b.even, odd ^ b.odd}; }
-  };
-
   static MCDROP_INLINE bool any(Words words) { return any_bit(words); }
 
-  static MCDROP_INLINE void multiply(WideWord a, uint32_t b, WideWord& high, WideWord& low) {
-    low = {multiply_even(a.even, b), multiply_even(a.odd, b)};
-    high = {swapped(low.even), swapped(low.odd)};
+  // With the middle two of every four lanes swapped, which saves `multiply` a shuffle.
+  static MCDROP_INLINE Words reordered(Words words) { return shuffle<swap_middle>(words, words); }
+
+  static MCDROP_INLINE void multiply(Words a, uint32_t b, Words& high, Words& low) {
+    const Words even = multiply_even(a, b), odd = multiply_even(Words(Longs(a) >> 32), b);
+    high = computed(halves_of<1>(even, odd));
+    low = computed(halves_of<0>(even, odd));
   }
 
   static MCDROP_INLINE Floats sqrt(Floats x) {
@@ -76,12 +68,17 @@ struct Math {
            s * horner(s * s, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f);
   }
 
+  // For x from 0 to 1.
+  static MCDROP_INLINE Floats log1p(Floats x) {
+    return x + x * x *
+                   horner(x, 0.00536481073f, -0.03006574f, 0.0792044543f, -0.137537958f,
+                          0.19153652f, -0.24857163f, 0.333213225f, -0.49999648f);
+  }
+
  private:
   static constexpr uint32_t kSign = 0x80000000u;
 
-  static constexpr int swap_pairs(int lane) { return lane ^ 1; }
-  static constexpr int alternate(int lane) { return lane + lane % 2 * kLanes; }
-  static MCDROP_INLINE Words swapped(Words words) { return shuffle<swap_pairs>(words, words); }
+  static constexpr int swap_middle(int lane) { return lane + (lane % 4 == 1) - (lane % 4 == 2); }
 
   // Coefficients from the highest power down.
   template <class... Rest>
@@ -97,8 +94,7 @@ struct Math {
   };
 
   static MCDROP_INLINE Exponential exponential(Floats x) {
-    x = splat(-88.0f) > x ? splat(-88.0f) : x;
-    x = splat(88.0f) < x ? splat(88.0f) : x;
+    x = at_most(at_least(x, splat(-88.0f)), splat(88.0f));
     // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with its bias.
     constexpr float kRound = 12582912.0f + 127.0f;
     const Floats biased = x * 1.44269504f + kRound, n = biased - kRound;

@@ -41,7 +41,8 @@ MCDROP_INLINE Group group_of(const Stage& stage, const Tile& part, int index) {
 
 // Fills `values` with one word of a group's units, after the bias and the steps.
 template <class Element>
-MCDROP_INLINE void read_word(const Stage& stage, const Group& group, int word, Floats* values) {
+MCDROP_INLINE void read_word(const Stage& stage, const RoundKeys& seed, const Group& group,
+                             int word, Floats* values) {
   const int first = word * kWordUnits, units = least(kWordUnits, stage.width() - first);
   Rows rows = group.rows;
   for (const char*& row : rows.start) row += first * sizeof(Element);
@@ -52,7 +53,8 @@ MCDROP_INLINE void read_word(const Stage& stage, const Group& group, int word, F
     for (int unit = 0; unit < units; ++unit) values[unit] += bias[unit / kLanes][unit % kLanes];
   }
   const Chain& chain = stage.job.chain;
-  apply_steps(chain, chain.entry, *stage.job.seed, group.who, stage.width(), word, values);
+  apply_steps(chain, chain.entry, seed, group.who, stage.width(), word, values, false,
+              [](const Step&, int) {});
 }
 
 // Calls body(group, word) for the words of part `item % parts` of group `item / parts`.
@@ -71,7 +73,8 @@ void read_logits(const Worker& worker, const Stage& stage, const Activations& lo
     using Element = decltype(element);
     worker.team.each_small(worker.groups() * parts, [&](int item) {
       each_word<Element>(stage, worker.tile, item, parts, [&](const Group& group, int word) {
-        read_word<Element>(stage, group, word, logits.at(item / parts, word * kWordUnits));
+        read_word<Element>(stage, worker.seed, group, word,
+                           logits.at(item / parts, word * kWordUnits));
       });
     });
   });

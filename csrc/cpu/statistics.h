@@ -23,7 +23,10 @@ MCDROP_INLINE void each_unit(const Activations& buffer, int group, int width, Bo
 Floats softmax(const Activations& logits, int group, int classes) {
   [[maybe_unused]] const FlushSubnormals flush;
   Floats top = *logits.at(group, 0);
-  each_unit(logits, group, classes, [&](Floats& logit) { top = logit > top ? logit : top; });
+  for (int first = 0; first < classes; first += kBlockUnits) {
+    const Floats* block = logits.at(group, first);
+    top = fold(least(kBlockUnits, classes - first), [&](int i) { return block[i]; }, at_least, top);
+  }
   // Summed a block at a time, or the error would grow with the number of classes.
   SoftmaxSums<Math> sums;
   for (int first = 0; first < classes; first += kBlockUnits) {
@@ -42,11 +45,23 @@ Floats softmax(const Activations& logits, int group, int classes) {
 
 void sigmoid(const Activations& logits, const Activations& entropies, int group, int labels) {
   [[maybe_unused]] const FlushSubnormals flush;
-  for (int label = 0; label < labels; ++label) {
-    const auto [probability, entropy] = bernoulli<Math>(*logits.at(group, label));
-    *logits.at(group, label) = probability;
-    *entropies.at(group, label) = entropy;
+  for (int first = 0; first < labels; first += kBlockUnits) {
+    Floats *block = logits.at(group, first), *entropy = entropies.at(group, first);
+    const int units = least(kBlockUnits, labels - first);
+    // In two passes, since one chain of dependent operations is too long to overlap with the next.
+    for (int i = 0; i < units; ++i) entropy[i] = Math::exp(lesser_log_odds(block[i]));
+    for (int i = 0; i < units; ++i) {
+      const Bernoulli<Floats> one = bernoulli<Math>(block[i], entropy[i]);
+      block[i] = one.probability;
+      entropy[i] = one.entropy;
+    }
   }
+}
+
+// Gives each instance of a group a vector of up to kLanes units. Spare lanes repeat the last unit.
+MCDROP_INLINE void units_to_lanes(const Floats* from, int units, Floats* to) {
+  if (units == kLanes) return transpose_whole(from, 1, kLanes, to);
+  transpose(strided_rows(from, sizeof(Floats), units), kLanes, to, 1);
 }
 
 // A point's samples, with a few units as lanes.
@@ -58,7 +73,7 @@ class Samples {
     const int first = point * count_;
     Floats* to = storage_;
     for (int group = first / kLanes; group * kLanes < first + count_; ++group, to += kLanes) {
-      transpose(strided_rows(buffer.at(group, first_unit), sizeof(Floats), units), kLanes, to, 1);
+      units_to_lanes(buffer.at(group, first_unit), units, to);
     }
     values_ = storage_ + first % kLanes;
   }
@@ -75,9 +90,7 @@ class Samples {
 
   // In three passes: the scale, the mean and the deviations.
   MCDROP_INLINE ScaledMoments<Math> moments() const {
-    const Floats largest = fold(
-        count_, [&](int i) { return magnitude(values_[i]); },
-        [](Floats a, Floats b) { return a > b ? a : b; });
+    const Floats largest = fold(count_, [&](int i) { return magnitude(values_[i]); }, at_least);
     auto scaled = ScaledMoments<Math>::up_to(largest);
     const Floats scale = scaled.scale(), centre = mean(scale);
     const Floats squares = sum_of(count_, [&](int i) {
@@ -131,7 +144,7 @@ void write_draws(const Worker& worker, const Activations& outputs, int group) {
   for (int first = 0; first < width; first += kLanes) {
     const int units = least(kLanes, width - first);
     Floats rows[kLanes];
-    transpose(strided_rows(outputs.at(group, first), sizeof(Floats), units), kLanes, rows, 1);
+    units_to_lanes(outputs.at(group, first), units, rows);
     for (int i = 0; i < instances; ++i) store(to[i] + first, rows[i], units);
   }
 }

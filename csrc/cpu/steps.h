@@ -53,48 +53,75 @@ void apply_affine(const Affine& affine, float epsilon, int first_unit, int units
 
 constexpr int kRun = 8;
 
+// Replaces each of the `padded` values by change(value), from the last to the first. With `Mark`,
+// returns a bit for each that is then not zero.
+template <bool Mark, class Change>
+MCDROP_INLINE Words change_each(Floats* values, int padded, Change change) {
+  Words live{};
+  for (int unit = padded; unit > 0; unit -= kRun) {
+    Words run{};
+    MCDROP_UNROLL
+    for (int i = 1; i <= kRun; ++i) {
+      const Floats value = values[unit - i] = change(values[unit - i]);
+      if (Mark) run += run - Words(value != 0.0f);
+    }
+    live = live << kRun | run;
+  }
+  return live;
+}
+
+// A dropout, with a ReLU before it in the same pass if asked.
+template <bool Relu, bool Mark>
+MCDROP_INLINE Words drop(Floats* values, int padded, Words keep, float rescale) {
+  keep <<= kWordUnits - padded;
+  return change_each<Mark>(values, padded, [&](Floats value) {
+    const Words factor = Words(Ints(keep) >> 31) & Words(splat(rescale));
+    keep += keep;
+    // A product and not a choice, so that NaN survives being dropped, as it does in torch.
+    return (Relu ? at_least(value, Floats{}) : value) * Floats(factor);
+  });
+}
+
+MCDROP_INLINE bool is_relu(const Step& step) {
+  return step.kind == StepKind::activation && step.activation == Activation::relu;
+}
+
 // To one word of a layer of `width` units. `values` is padded with zeros to a whole run.
-// apply_other(step, units) takes the forks, joins and adds.
+// apply_other(step, units) takes the forks, joins and adds. With `mark_live`, returns a bit for
+// each value that is not zero.
 template <class ApplyOther>
-MCDROP_INLINE void apply_steps(const Chain& chain, Span steps, uint64_t seed,
-                               const Identity<Words>& who, int width, int word, Floats* values,
-                               ApplyOther apply_other) {
+MCDROP_INLINE Words apply_steps(const Chain& chain, Span steps, const RoundKeys& seed,
+                                const Identity<Words>& who, int width, int word, Floats* values,
+                                bool mark_live, ApplyOther apply_other) {
   const int units = least(kWordUnits, width - word * kWordUnits);
   const int padded = round_up(units, kRun);
   for (int unit = units; unit < padded; ++unit) values[unit] = Floats{};
 
   for (int index = steps.first; index < steps.last; ++index) {
-    const Step step = chain.steps[index];
-    if (step.kind == StepKind::affine) {
-      apply_affine(chain.affines[step.affine], step.value, word * kWordUnits, units, values);
-      continue;
-    }
-    if (step.kind == StepKind::activation) {
+    const bool relu = is_relu(chain.steps[index]) && index + 1 < steps.last &&
+                      chain.steps[index + 1].is_dropout();
+    const Step& step = chain.steps[index += relu];
+    if (step.is_dropout()) {
+      const Words keep =
+          keep_bits<Math>(seed, step.site, who, width, word, splat(unit_bits(width, word)));
+      if (mark_live && index + 1 == steps.last) {
+        return relu ? drop<true, true>(values, padded, keep, step.value)
+                    : drop<false, true>(values, padded, keep, step.value);
+      }
+      relu ? drop<true, false>(values, padded, keep, step.value)
+           : drop<false, false>(values, padded, keep, step.value);
+    } else if (step.kind == StepKind::activation) {
       for (int unit = 0; unit < padded; unit += kRun) {
         activate<Math, kRun>(step.activation, step.value, values + unit);
       }
-      continue;
-    }
-    if (!step.is_dropout()) {
+    } else if (step.kind == StepKind::affine) {
+      apply_affine(chain.affines[step.affine], step.value, word * kWordUnits, units, values);
+    } else {
       apply_other(step, units);
-      continue;
-    }
-    Words keep = keep_bits<Math>(seed, step.site, who, width, word, splat(unit_bits(width, word)));
-    keep <<= kWordUnits - padded;
-    for (int unit = padded; unit > 0; unit -= kRun) {
-      MCDROP_UNROLL
-      for (int i = 1; i <= kRun; ++i, keep += keep) {
-        // A product and not a choice, so that NaN survives being dropped, as it does in torch.
-        values[unit - i] *= Ints(keep) < 0 ? splat(step.value) : Floats{};
-      }
     }
   }
-}
-
-// For a chain with no fork, join or add.
-MCDROP_INLINE void apply_steps(const Chain& chain, Span steps, uint64_t seed,
-                               const Identity<Words>& who, int width, int word, Floats* values) {
-  apply_steps(chain, steps, seed, who, width, word, values, [](const Step&, int) {});
+  return mark_live ? change_each<true>(values, padded, [](Floats value) { return value; })
+                   : Words{};
 }
 
 // A group's rows of the input or of an addend, from the unit `first`.
@@ -129,20 +156,12 @@ __attribute__((noinline)) void apply_residual(const Worker& worker, const Target
 
 void apply_steps(const Worker& worker, const Target& target, int group, int word) {
   Floats* values = target.buffer.at(group, word * kWordUnits);
-  apply_steps(worker.job.chain, target.steps, worker.seed, worker.own.identities[group],
-              target.width, word, values, [&](const Step& step, int units) {
-                apply_residual(worker, target, step, group, word * kWordUnits, units);
-              });
-  if (!target.mark_live) return;
-  const int padded = round_up(least(kWordUnits, target.width - word * kWordUnits), kRun);
-  Words live{};
-  for (int unit = padded; unit > 0; unit -= kRun) {
-    Words run{};
-    MCDROP_UNROLL
-    for (int i = 1; i <= kRun; ++i) run += run - Words(values[unit - i] != 0.0f);
-    live = live << kRun | run;
-  }
-  *target.buffer.live_at(group, word) = live & unit_bits(target.width, word);
+  const Words live =
+      apply_steps(worker.job.chain, target.steps, worker.seed, worker.own.identities[group],
+                  target.width, word, values, target.mark_live, [&](const Step& step, int units) {
+                    apply_residual(worker, target, step, group, word * kWordUnits, units);
+                  });
+  if (target.mark_live) *target.buffer.live_at(group, word) = live & unit_bits(target.width, word);
 }
 
 // Gives every instance its own copy of its input.

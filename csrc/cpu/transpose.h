@@ -104,6 +104,34 @@ constexpr int zip_pairs(int lane) {
   return lane / 4 * 4 + Half * 2 + lane % 2 + lane % 4 / 2 * kLanes;
 }
 
+// Transposes the four by four matrix in every 128 bits.
+MCDROP_INLINE void transpose_quads(Words (&rows)[4]) {
+  const Words a = shuffle<zip_words<0>>(rows[0], rows[1]),
+              b = shuffle<zip_words<0>>(rows[2], rows[3]);
+  const Words c = shuffle<zip_words<1>>(rows[0], rows[1]),
+              d = shuffle<zip_words<1>>(rows[2], rows[3]);
+  rows[0] = shuffle<zip_pairs<0>>(a, b);
+  rows[1] = shuffle<zip_pairs<1>>(a, b);
+  rows[2] = shuffle<zip_pairs<0>>(c, d);
+  rows[3] = shuffle<zip_pairs<1>>(c, d);
+}
+
+// The same as `transpose` below, for kLanes rows of floats that are `pitch` vectors apart and a
+// `count` that is a multiple of four. It needs no list of the rows.
+MCDROP_INLINE void transpose_whole(const Floats* from, int64_t pitch, int count, Floats* to) {
+  const char* rows[kLanes];
+  MCDROP_UNROLL
+  for (int i = 0; i < kLanes; ++i) rows[i] = reinterpret_cast<const char*>(from + i * pitch);
+  for (int k = 0; k < count; k += 4) {
+    Words quads[4];
+    MCDROP_UNROLL
+    for (int i = 0; i < 4; ++i) quads[i] = load_quads(rows + i, k * sizeof(float));
+    transpose_quads(quads);
+    MCDROP_UNROLL
+    for (int i = 0; i < 4; ++i) to[k + i] = Floats(quads[i]);
+  }
+}
+
 // to[k * stride] gets element k of every row, for k below `count`.
 template <class Element = float>
 MCDROP_INLINE void transpose(const Rows rows, int count, Floats* to, int stride) {
@@ -113,13 +141,10 @@ MCDROP_INLINE void transpose(const Rows rows, int count, Floats* to, int stride)
     Words in[4];
     MCDROP_UNROLL
     for (int i = 0; i < 4; ++i) in[i] = load_quads(rows.start + i, k * sizeof(Element));
-    const Words a = shuffle<zip_words<0>>(in[0], in[1]), b = shuffle<zip_words<0>>(in[2], in[3]);
-    const Words c = shuffle<zip_words<1>>(in[0], in[1]), d = shuffle<zip_words<1>>(in[2], in[3]);
-    const Words out[4] = {shuffle<zip_pairs<0>>(a, b), shuffle<zip_pairs<1>>(a, b),
-                          shuffle<zip_pairs<0>>(c, d), shuffle<zip_pairs<1>>(c, d)};
+    transpose_quads(in);
     MCDROP_UNROLL
     for (int i = 0; i < 4 * kPerWord; ++i, to += stride) {
-      *to = widen(out[i / kPerWord] >> (16 * (i % kPerWord)), Element{});
+      *to = widen(in[i / kPerWord] >> (16 * (i % kPerWord)), Element{});
     }
   }
   for (; k < count; ++k, to += stride) {

@@ -13,6 +13,7 @@
 #pragma GCC diagnostic push
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
@@ -115,6 +116,33 @@ MCDROP_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// NaN in `x` passes.
+MCDROP_INLINE Floats at_least(Floats x, Floats low) {
+#ifdef MCDROP_X86  // compilers take a comparison and a blend if `low` is a constant
+  return MCDROP_X86(max_ps)(low, x);
+#else
+  return low > x ? low : x;
+#endif
+}
+
+MCDROP_INLINE Floats at_most(Floats x, Floats high) {
+#ifdef MCDROP_X86
+  return MCDROP_X86(min_ps)(high, x);
+#else
+  return high < x ? high : x;
+#endif
+}
+
+// Makes the compiler compute the value here. GCC would put it off until its use, and hold both of
+// its operands until then.
+template <class Vector>
+MCDROP_INLINE Vector computed(Vector value) {
+#ifdef MCDROP_X86
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // The 64-bit products of the even lanes.
 MCDROP_INLINE Words multiply_even(Words a, uint32_t b) {
 #ifdef MCDROP_X86
@@ -123,6 +151,22 @@ MCDROP_INLINE Words multiply_even(Words a, uint32_t b) {
   return Words(vmull_n_u32(vmovn_u64(uint64x2_t(a)), b));
 #else
   return Words((Longs(a) & 0xFFFFFFFFu) * b);
+#endif
+}
+
+template <int Half>
+constexpr int pick_halves(int lane) {
+  return lane / 4 * 4 + lane % 2 * 2 + Half + lane % 4 / 2 * kLanes;
+}
+
+// In every 128 bits, the low (0) or high (1) halves of the two 64-bit lanes of a, and then of b.
+template <int Half>
+MCDROP_INLINE Words halves_of(Words a, Words b) {
+#ifdef MCDROP_X86  // compilers take three shuffles of integers for this
+  constexpr int kHalves = Half ? 0xDD : 0x88;
+  return Words(MCDROP_X86(shuffle_ps)(Floats(a), Floats(b), kHalves));
+#else
+  return shuffle<pick_halves<Half> >(a, b);
 #endif
 }
 
@@ -135,6 +179,15 @@ MCDROP_INLINE bool any_bit(Words words) {
   uint64_t all = 0;
   for (int i = 0; i < kLanes / 2; ++i) all |= Longs(words)[i];
   return all != 0;
+#endif
+}
+
+// Its place, or 64 if there is none.
+MCDROP_INLINE int64_t lowest_bit(uint64_t bits) {
+#ifdef __BMI__
+  return _tzcnt_u64(bits);
+#else
+  return bits ? __builtin_ctzll(bits) : 64;
 #endif
 }
 
@@ -180,11 +233,11 @@ MCDROP_INLINE float lane_sum(Floats values) {
   return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
-// Folds term(0), term(1), ... from zero. Four running results hide the latency of `combine`, and
+// Folds term(0), term(1), ... from `start`. Four running results hide the latency of `combine`, and
 // round less than one.
 template <class Term, class Combine>
-MCDROP_INLINE Floats fold(int count, Term term, Combine combine) {
-  Floats parts[4] = {};
+MCDROP_INLINE Floats fold(int count, Term term, Combine combine, Floats start = Floats{}) {
+  Floats parts[4] = {start, start, start, start};
   int first = 0;
   for (; first + 4 <= count; first += 4) {
     MCDROP_UNROLL

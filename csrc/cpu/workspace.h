@@ -4,6 +4,7 @@
 #include "../chain.h"
 #include "../moments.h"
 #include "plan.h"
+#include "round_keys.h"
 #include "team.h"
 #include "vector.h"
 
@@ -51,13 +52,13 @@ struct TileMemory {
 
 // What each thread has to itself.
 struct ThreadMemory {
-  Floats* panel;                // [input][vector of outputs]: weights, transposed
+  Floats* panel;                // [input][vector of outputs]: weights, transposed, and a spare row
   char* scratch;                // for the product at work
   Floats* totals;               // [instance][vector of outputs]
   Identity<Words>* identities;  // [group]
 
   ThreadMemory(Arena& arena, const Plan& plan, int64_t scratch_bytes)
-      : panel(arena.take<Floats>(kBlockUnits * kPanelVectors)),
+      : panel(arena.take<Floats>((kBlockUnits + 1) * kPanelVectors)),
         scratch(arena.take<char>(scratch_bytes)),
         totals(arena.take<Floats>(plan.groups * kLanes * kPanelVectors)),
         identities(arena.take<Identity<Words>>(plan.groups)) {}
@@ -67,7 +68,7 @@ struct ThreadMemory {
 struct Worker {
   const Job& job;
   const Plan& plan;
-  uint64_t seed;
+  RoundKeys seed;
   Team team;
   TileMemory shared;
   ThreadMemory own;

@@ -38,9 +38,9 @@ MCDROP_DEVICE void each_lane(int count, Body body) {
 struct Math {
   using Real = float;
   using Word = uint32_t;
-  using WideWord = uint32_t;
 
   static MCDROP_DEVICE bool any(uint32_t word) { return word != 0; }
+  static MCDROP_DEVICE uint32_t reordered(uint32_t word) { return word; }
   static MCDROP_DEVICE void multiply(uint32_t a, uint32_t b, uint32_t& high, uint32_t& low) {
     const uint64_t product = uint64_t(a) * b;
     high = uint32_t(product >> 32);
@@ -58,6 +58,7 @@ struct Math {
   static MCDROP_DEVICE float tanh(float x) { return tanhf(x); }
   static MCDROP_DEVICE float erfc(float x) { return erfcf(x); }
   static MCDROP_DEVICE float log(float x) { return logf(x); }
+  static MCDROP_DEVICE float log1p(float x) { return logf(1.0f + x); }
 };
 
 }  // namespace mcdrop::cuda

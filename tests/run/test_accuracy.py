@@ -95,6 +95,18 @@ def test_each_first_layer_product(target, monkeypatch, threads, product, count, 
     check(case, torch.float32, target)
 
 
+@pytest.mark.parametrize("product", ["add", "subtract", "subsets"])
+def test_live_inputs_that_lie_far_apart(target, monkeypatch, product):
+    force_product(monkeypatch, product)
+    case = Case((4, 2100), (0.3, 21), "identity", 23, zeros=False)
+    head, x = case.build(device=target)
+    x[0, 10:1300] = 0
+    x[1] *= torch.arange(2100, device=target) % 19 == 0
+    x[2] = 0
+    for rows in (x, x[1:2], x[3:]):
+        assert_accurate(head.sample(rows, **case.call), head, rows, **case.call)
+
+
 def test_an_outlier_leaves_no_trace_in_the_samples_that_drop_it(target, monkeypatch):
     force_product(monkeypatch, "subtract")
     head, x = Case((4, 200), (0.1, 40), samples=200).build(device=target)

@@ -36,8 +36,8 @@ MCDROP_INLINE void draw_batch(uint64_t seed, uint32_t threshold, int vectors, Wo
   for (int i = 0; i < vectors; ++i) {
     const auto [counter, bits] = next();
     Comparison<Words> so_far{{}, bits};
-    so_far.add<Math>(seed, threshold, counter, 0);
-    if (quarters > 1) so_far.add<Math>(seed, threshold, counter, 1);
+    quarters > 1 ? so_far.add<Math, 2>(seed, threshold, counter, 0)
+                 : so_far.add<Math>(seed, threshold, counter, 0);
     keep[i] = quarters > 2 ? so_far.above : so_far.kept();
     if (quarters <= 2) continue;
     indices[i] = counter.index, samples[i] = counter.sample, rows[i] = counter.row;

@@ -6,7 +6,8 @@
 namespace mcdrop::cpu {
 namespace {
 
-constexpr int kDenseGroups = 2, kDenseOutputs = 6;
+// A register tile has this many sums. A layer with very few outputs fills it with more groups.
+constexpr int kDenseSums = 12, kDenseGroups = 2, kMostDenseGroups = 6;
 
 // Adds one block of inputs to a few outputs of neighbouring groups. `bias` starts the totals.
 template <int Groups, int Outputs>
@@ -33,13 +34,20 @@ MCDROP_INLINE void dense_block(const Floats* inputs, int count, const float* wei
 template <int Groups>
 __attribute__((noinline)) void dense_groups(const Part& part, const Activations& from, int first,
                                             int group, Lookahead& lookahead) {
+  constexpr int kOutputs = kDenseSums / (Groups > kDenseGroups ? kMostDenseGroups : kDenseGroups);
   const int count = least(kBlockUnits, part.layer.inputs - first);
+  const char* next = reinterpret_cast<const char*>(from.at(group, first) + Groups * kBlockUnits);
   for (int output = part.outputs.first; output < part.outputs.last;) {
     const int left = least(part.outputs.last, round_up(output + 1, kBlockUnits)) - output;
-    const int run = left <= kDenseOutputs ? left : least(kDenseOutputs, (left + 1) / 2);
+    const int run = left <= kOutputs ? left : least(kOutputs, (left + 1) / 2);
     const int column = output - part.outputs.first;
     lookahead.step();
-    with_constant<kDenseOutputs>(run, [&](auto outputs) {
+    // The inputs of the next groups, over the runs of a whole panel.
+    constexpr int kLines =
+        ceil_div(kBlockUnits * Groups * kLanes / 16 * kOutputs, kPanelWords * kWordUnits);
+    MCDROP_UNROLL
+    for (int line = 0; line < kLines; ++line, next += 64) __builtin_prefetch(next, 0, 2);
+    with_constant<kOutputs>(run, [&](auto outputs) {
       dense_block<Groups, outputs>(
           from.at(group, first), count,
           reinterpret_cast<const float*>(part.worker.own.panel) + column, part.vectors * kLanes,
@@ -51,14 +59,16 @@ __attribute__((noinline)) void dense_groups(const Part& part, const Activations&
 }
 
 void dense_part(const Part& part, const Activations& from) {
+  const int together =
+      part.outputs.size() * kMostDenseGroups <= kDenseSums ? kMostDenseGroups : kDenseGroups;
   const int runs =
-      ceil_div(part.groups.size(), kDenseGroups) * ceil_div(part.outputs.size(), kDenseOutputs);
+      ceil_div(part.groups.size(), together) * ceil_div(part.outputs.size(), kDenseSums / together);
   for (int first = 0; first < part.layer.inputs; first += kBlockUnits) {
     part.pack(first, least(kBlockUnits, part.layer.inputs - first), part.worker.own.panel);
     Lookahead lookahead(part, first + kBlockUnits, runs);
-    for (int group = part.groups.first; group < part.groups.last; group += kDenseGroups) {
-      const Range groups{group, least(group + kDenseGroups, part.groups.last)};
-      with_constant<kDenseGroups>(groups.size(), [&](auto count) {
+    for (int group = part.groups.first; group < part.groups.last; group += together) {
+      const Range groups{group, least(group + together, part.groups.last)};
+      with_constant<kMostDenseGroups>(groups.size(), [&](auto count) {
         dense_groups<count>(part, from, first, group, lookahead);
       });
       if (first + kBlockUnits < part.layer.inputs) continue;
@@ -72,7 +82,7 @@ void dense_part(const Part& part, const Activations& from) {
 }
 
 inline float register_tiles_cost(const Layer& layer) {
-  return layer.inputs * greatest(0.53f * layer.outputs, 2.0f) / kLanes;
+  return layer.inputs * greatest(0.53f * layer.outputs, 0.7f) / kLanes;
 }
 
 float dense_cost(const Demand& demand) {

@@ -25,9 +25,10 @@ struct DotsWorkspace {
 };
 
 // Adds `count` inputs to totals[instance][output]. The inputs are zero up to a whole vector.
+// It fetches the next piece of the weight rows `ahead`.
 template <class Element, int Instances>
 MCDROP_INLINE void add_dots(const char* const (&weights)[kDotOutputs], const Floats* inputs,
-                            int stride, int count, Floats* totals) {
+                            int stride, int count, Range ahead, Floats* totals) {
   Floats sums[Instances * kDotOutputs] = {};
   const auto add = [&](int unit, int units) __attribute__((always_inline)) {
     MCDROP_UNROLL
@@ -42,11 +43,17 @@ MCDROP_INLINE void add_dots(const char* const (&weights)[kDotOutputs], const Flo
     ++inputs;
   };
   int unit = 0;
-  for (; unit + kLanes <= count; unit += kLanes) {
-    const char* ahead = weights[unit / kLanes % kDotOutputs] + (unit + kDotUnits) * sizeof(Element);
-    __builtin_prefetch(ahead);
-    add(unit, kLanes);
+  constexpr int kLineUnits = 64 / sizeof(Element);
+  for (; unit + kLineUnits <= count; unit += kLineUnits) {
+    MCDROP_UNROLL
+    for (int row = 0; row < kDotOutputs; ++row) {
+      if (row >= ahead.first && row < ahead.last)
+        __builtin_prefetch(weights[row] + (unit + kDotUnits) * sizeof(Element));
+    }
+    MCDROP_UNROLL
+    for (int i = 0; i < kLineUnits; i += kLanes) add(unit + i, kLanes);
   }
+  for (; unit + kLanes <= count; unit += kLanes) add(unit, kLanes);
   if (unit < count) add(unit, count - unit);
   MCDROP_UNROLL
   for (int i = 0; i < Instances * kDotOutputs; ++i) totals[i] += sums[i];
@@ -69,9 +76,11 @@ void dots_part(const Part& part, const DotsWorkspace& space) {
         weights[i] = part.weight(least(output + i, part.outputs.last - 1), first);
       }
       for (int i = 0; i < instances; i += kDotInstances) {
+        const Range ahead =
+            share(kDotOutputs, ceil_div(instances, kDotInstances), i / kDotInstances);
         with_constant<kDotInstances>(instances - i, [&](auto count) __attribute__((always_inline)) {
           add_dots<Element, count>(weights, inputs + i * stride + first / kLanes, stride,
-                                   least(kDotUnits, width - first), sums + i * kDotOutputs);
+                                   least(kDotUnits, width - first), ahead, sums + i * kDotOutputs);
         });
       }
     }

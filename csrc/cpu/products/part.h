@@ -46,13 +46,16 @@ struct Part {
   }
 
   // Moves finished totals, a row for each instance, into the target.
-  void emit(const Floats* totals) const {
+  void emit(Floats* totals) const {
+    // Spare lanes repeat the last instance, so that they hold nothing slow or stale.
+    for (int i = instances.size() * vectors; i < groups.size() * kLanes * vectors; ++i) {
+      totals[i] = totals[i - vectors];
+    }
     for (int group = groups.first; group < groups.last; ++group, totals += kLanes * vectors) {
       for (int first = outputs.first; first < outputs.last; first += kWordUnits) {
-        const Rows rows = strided_rows(totals + (first - outputs.first) / kLanes,
-                                       vectors * sizeof(Floats), instances.last - group * kLanes);
         const int units = round_up(least(kWordUnits, outputs.last - first), 4);
-        transpose(rows, units, target.buffer.at(group, first), 1);
+        transpose_whole(totals + (first - outputs.first) / kLanes, vectors, units,
+                        target.buffer.at(group, first));
         apply_steps(worker, target, group, first / kWordUnits);
       }
     }
@@ -114,25 +117,43 @@ inline float rows_cost(const Layer& layer, float live) {
          2.0f * vectors;
 }
 
-// total = start + the panel rows named by `bits`, each times its input.
+// Adds to each instance's sums the panel rows named by its bits, each times its input. One that has
+// fewer rows than another makes up for them with row kBlockUnits, which must then be zero.
 //
 // A block of 64 inputs is summed from zero, in order, and then added to the total. That keeps
 // rounding errors small. The dense product does the same, so it agrees with the sparse to the bit.
+template <int InputStride, int Instances, int Vectors>
+MCDROP_INLINE void sum_rows(uint64_t (&bits)[Instances], const float* inputs, const Floats* panel,
+                            Floats (&sums)[Instances][Vectors]) {
+  while (true) {
+    uint64_t any = 0;
+    MCDROP_UNROLL
+    for (const uint64_t own : bits) any |= own;
+    if (any == 0) return;
+    MCDROP_UNROLL
+    for (int instance = 0; instance < Instances; ++instance) {
+      const int64_t unit = lowest_bit(bits[instance]);
+      bits[instance] &= bits[instance] - 1;
+      const Floats input = splat(inputs[unit * InputStride]);
+      const Floats* row = panel + unit * Vectors;
+      // A base register of its own, since Intel cores split an indexed operand into two operations.
+      asm("" : "+r"(row));
+      MCDROP_UNROLL
+      for (int i = 0; i < Vectors; ++i)
+        sums[instance][i] = multiply_add(input, row[i], sums[instance][i]);
+    }
+  }
+}
+
+// total = start + the rows of one instance.
 template <int Vectors, int InputStride>
 MCDROP_INLINE void add_rows(uint64_t bits, const float* inputs, const Floats* panel,
                             const Floats* start, Floats* total) {
-  Floats sums[Vectors] = {};
-  for (; bits != 0; bits &= bits - 1) {
-    const int64_t unit = __builtin_ctzll(bits);
-    const Floats input = splat(inputs[unit * InputStride]);
-    const Floats* row = panel + unit * Vectors;
-    // A base register of its own, since Intel cores split an indexed operand into two operations.
-    asm("" : "+r"(row));
-    MCDROP_UNROLL
-    for (int i = 0; i < Vectors; ++i) sums[i] = multiply_add(input, row[i], sums[i]);
-  }
+  Floats sums[1][Vectors] = {};
+  uint64_t own[1] = {bits};
+  sum_rows<InputStride>(own, inputs, panel, sums);
   MCDROP_UNROLL
-  for (int i = 0; i < Vectors; ++i) total[i] = start[i] + sums[i];
+  for (int i = 0; i < Vectors; ++i) total[i] = start[i] + sums[0][i];
 }
 
 }  // namespace

@@ -86,11 +86,12 @@ class PointMasks {
   MCDROP_INLINE uint32_t live(int word) const { return live_[word]; }
   // The live units that each sample keeps.
   MCDROP_INLINE Words kept(int word) const {
-    return keep_bits<Math>(seed_, site_, who_, width_, word, splat(live_[word]));
+    return live_[word] == 0 ? Words{}
+                            : keep_bits<Math>(seed_, site_, who_, width_, word, splat(live_[word]));
   }
 
  private:
-  uint64_t seed_;
+  const RoundKeys& seed_;
   Site site_;
   int width_;
   const uint32_t* live_;

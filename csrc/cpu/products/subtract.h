@@ -106,18 +106,17 @@ void subtract_part(const Part& part, const SubtractWorkspace& space) {
     for (int i = 0; i < vectors && first == 0; ++i) sum[i] = Floats{};
     add_rows<vectors, 1>(base[0] | uint64_t(base[1]) << 32, space.values_of(point) + first,
                          worker.own.panel, sum, sum);
+    return first + kBlockUnits < part.layer.inputs ? nullptr : sum;
   });
   Floats* total = worker.own.totals;
   worker.each_point(part.instances, [&](int point, Range samples) {
     const Floats* negated = space.negated_base + point * part.vectors;
-    for (int sample = 0; sample < samples.size(); ++sample) {
-      for (int i = 0; i < part.vectors; ++i) *total++ -= negated[i];
-    }
     Floats overflow{};
     for (int i = 0; i < part.vectors; ++i) overflow += negated[i] * 0.0f;
     if (any_bit(Words(overflow != overflow)) && space.poison[point] == 0) {
-      redo_overflows(part, space, point, samples, total - samples.size() * part.vectors);
+      redo_overflows(part, space, point, samples, total);
     }
+    total += samples.size() * part.vectors;
   });
   part.emit(worker.own.totals);
 }
