@@ -32,6 +32,8 @@ def test_nine(race, work, name, device, turn):
 @each_name("mcdrop", *OPPONENTS)
 @each_work(range(len(FAMILIES)))
 def test_random(race, work, name, device, turn, pytestconfig):
+    if pytestconfig.option.small and work < len(FAMILIES) // 2:
+        pytest.skip("once is enough to find errors")
     race(random_network(pytestconfig.option.seed, work), name, device, turn=turn)
 
 
