@@ -105,6 +105,20 @@ void run_sequences_on_cpu(const SequenceJob& job, int threads, int instruction_s
   run_released([&] { return entry(job, options); });
 }
 
+void normalise_groups_on_cpu(int64_t images, int64_t positions, int64_t channels, int64_t groups,
+                             double epsilon, Address input, Address weight, Address bias,
+                             Address output, int threads, int instruction_set) {
+  require_within("the number of positions", images * positions, 1, INT64_MAX);
+  require_within("the number of groups", groups, 1, checked_width("channels", channels));
+  require_within("the channels that the groups leave over", channels % groups, 0, 0);
+  const auto floats = [](Address address) { return reinterpret_cast<float*>(address); };
+  const cpu::GroupNorm job{images,        positions,      int(channels), int(groups),   epsilon,
+                           floats(input), floats(weight), floats(bias),  floats(output)};
+  if (!cpu_build(instruction_set).passes->normalise_groups(job, checked_threads(threads))) {
+    throw std::bad_alloc();
+  }
+}
+
 void convolve_on_cpu(const cpu::Convolution& sizes, int64_t samples, bool shared,
                      std::array<Address, 5> addresses, double scale, int threads,
                      int instruction_set) {
@@ -170,6 +184,9 @@ PYBIND11_MODULE(_native, module) {
       .def("run_cpu", &run_sequences_on_cpu<&cpu::Sequences::attend, cpu::Attention>, "threads"_a,
            "instruction_set"_a);
 
+  module.def("normalise_groups_cpu", &normalise_groups_on_cpu, "images"_a, "positions"_a,
+             "channels"_a, "groups"_a, "epsilon"_a, "input"_a, "weight"_a, "bias"_a, "output"_a,
+             "threads"_a, "instruction_set"_a, without_gil);
   module.attr("CONVOLUTION_PANEL_OUTPUTS") = cpu::kPanelOutputs;
   py::class_<cpu::Convolution>(module, "Convolution")
       .def(py::init(&make_convolution), "rows"_a, "channels"_a, "outputs"_a, "taps"_a, "lines"_a,

@@ -11,6 +11,19 @@ CONVOLUTION_PANEL_OUTPUTS: int
 CUDA_BUILD: str | None
 
 def route_variable() -> str | None: ...
+def normalise_groups_cpu(
+    images: int,
+    positions: int,
+    channels: int,
+    groups: int,
+    epsilon: float,
+    input: int,
+    weight: int,
+    bias: int,
+    output: int,
+    threads: int,
+    instruction_set: int,
+) -> None: ...
 def cuda_obstacle(device: int) -> str: ...
 def moment_workspace_bytes(instances: int, width: int) -> int: ...
 

@@ -27,5 +27,6 @@ def test_only_one_file_has_private_names_of_torch(path):
 
 @pytest.mark.parametrize("path", [path for path in FILES if path.parts[0] in LAYERS], ids=str)
 def test_imports_point_down(path):
-    imported = re.findall(r"^\s*from \.\.(\w+)", (ROOT / path).read_text(), re.MULTILINE)
+    from_the_top = rf"^\s*from \.{{{len(path.parts)}}}(\w+)"
+    imported = re.findall(from_the_top, (ROOT / path).read_text(), re.MULTILINE)
     assert set(imported) <= set(LAYERS[LAYERS.index(path.parts[0]) :])

@@ -7,9 +7,9 @@
 namespace mcdrop::cpu {
 namespace {
 
-// A tile is a few positions by one panel of outputs, which fills twelve registers.
+// A tile is a few positions by a panel of outputs, or by half of a last one, in twelve registers.
 constexpr int kTileVectors = 12;
-constexpr int kVectors = kPanelOutputs / kLanes, kTilePositions = kTileVectors / kVectors;
+constexpr int kPanelVectors = kPanelOutputs / kLanes, kHalfVectors = ceil_div(kPanelVectors, 2);
 // A thread takes this many positions through all panels, while their inputs are in its cache.
 constexpr int kSlabPositions = 96;
 // Sums start anew after this many terms, which keeps their rounding errors small.
@@ -64,7 +64,7 @@ struct Slab {
     const int64_t first = index * kSlabPositions;
     count = int(least<int64_t>(kSlabPositions, job.lines * job.line_length - first));
     int64_t line = first / job.line_length, position = first % job.line_length;
-    for (int i = 0; i < round_up(count, kTilePositions); ++i) {
+    for (int i = 0; i < round_up(count, kTileVectors); ++i) {
       places[i] = {job.line_starts[line].input + position * job.position.input,
                    job.line_starts[line].output + position * job.position.output};
       if (i + 1 < count && ++position == job.line_length) position = 0, ++line;
@@ -72,8 +72,11 @@ struct Slab {
   }
 };
 
+template <int kVectors>
 class Tile {
  public:
+  static constexpr int kTilePositions = kTileVectors / kVectors;
+
   MCDROP_INLINE Tile(const Convolution& job, const Slab& slab, int first, int panel)
       : job_(job),
         places_(slab.places + first),
@@ -110,8 +113,8 @@ class Tile {
               outputs - first);
       }
     };
-    const bool whole = positions_ == kTilePositions && outputs >= kPanelOutputs;
-    whole ? write_all(kTilePositions, kPanelOutputs) : write_all(positions_, outputs);
+    const bool whole = positions_ == kTilePositions && outputs >= kVectors * kLanes;
+    whole ? write_all(kTilePositions, kVectors * kLanes) : write_all(positions_, outputs);
   }
 
  private:
@@ -146,6 +149,7 @@ struct Workspace {
   }
 };
 
+template <class Tile>
 __attribute__((noinline)) void convolve_tile(const Convolution& job, const Tile& tile,
                                              const Workspace& space, const float* input,
                                              float* output) {
@@ -159,6 +163,7 @@ __attribute__((noinline)) void convolve_tile(const Convolution& job, const Tile&
 }
 
 // For all samples of a row, whose input is the same.
+template <class Tile>
 __attribute__((noinline)) void sum_shares(const Convolution& job, const Tile& tile,
                                           const Workspace& space, const float* input,
                                           float* output) {
@@ -170,6 +175,15 @@ __attribute__((noinline)) void sum_shares(const Convolution& job, const Tile& ti
     Sums total{};
     for (int i = 0; i < kept.count; ++i) total += space.shares[kept.channels[i]];
     tile.write(output + sample * job.sample.output, total);
+  }
+}
+
+template <class Tile>
+void convolve_slab(const Convolution& job, const Slab& slab, int panel, const Workspace& space,
+                   const float* input, float* output) {
+  for (int position = 0; position < slab.count; position += Tile::kTilePositions) {
+    const Tile tile(job, slab, position, panel);
+    (space.samples > 1 ? sum_shares<Tile> : convolve_tile<Tile>)(job, tile, space, input, output);
   }
 }
 
@@ -193,9 +207,10 @@ Outcome MCDROP_CONVOLUTION(const Convolution& job, int threads) {
       if (item == first || panel + index == 0) space.start(job, sample, row);
       const float* input = job.input + sample * job.sample.input + row * job.row.input;
       float* output = job.output + sample * job.sample.output + row * job.row.output;
-      for (int position = 0; position < slab.count; position += kTilePositions) {
-        (by_shares ? sum_shares : convolve_tile)(job, {job, slab, position, panel}, space, input,
-                                                 output);
+      if (job.outputs - panel * kPanelOutputs > kHalfVectors * kLanes) {
+        convolve_slab<Tile<kPanelVectors>>(job, slab, panel, space, input, output);
+      } else {
+        convolve_slab<Tile<kHalfVectors>>(job, slab, panel, space, input, output);
       }
     }
   };

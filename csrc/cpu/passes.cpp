@@ -2,12 +2,13 @@
 // entries.
 #include "passes.h"
 
+#include "passes/groups.h"
 #include "passes/masks.h"
 #include "passes/steps.h"
 #include "passes/summary.h"
 
 namespace mcdrop::cpu {
 
-const Passes MCDROP_PASSES{draw_masks, run_steps, summarise};
+const Passes MCDROP_PASSES{draw_masks, run_steps, summarise, normalise_groups};
 
 }  // namespace mcdrop::cpu

@@ -6,11 +6,21 @@
 
 namespace mcdrop::cpu {
 
+// A group norm in float32. Its input and output are [image][position][channel].
+struct GroupNorm {
+  int64_t images, positions;
+  int channels, groups;
+  double epsilon;
+  const float *input, *weight, *bias;  // the last two may be null
+  float* output;
+};
+
 struct Passes {
   void (*draw_masks)(const MaskJob& job, int threads);
-  // These two return whether there was memory enough.
+  // These three return whether there was memory enough.
   bool (*run_steps)(const Stage& stage, int threads);
   bool (*summarise)(const Chunk& chunk, int threads);
+  bool (*normalise_groups)(const GroupNorm& job, int threads);
 };
 
 // One build of passes.cpp each.

@@ -67,7 +67,7 @@ class Follower(Interceptor):
     def __init__(self, track: Track, values: list[Any], *args: Any) -> None:
         """`values` has the tensors from outside, by their numbers. `args` are an interceptor's."""
         super().__init__(*args)
-        self._track, self._values, self._leaves_blanks = track, values, track.leaves_blanks
+        self._track, self._tensors, self._leaves_blanks = track, values, track.leaves_blanks
         self._needs_addresses = bool(self.insertions)
         depends_on_place = self.insertions or self.rates.named
         self._notes_spellings = self._leaves_blanks and not (track.spellings or depends_on_place)
@@ -83,7 +83,7 @@ class Follower(Interceptor):
         if known is not None and func is known.function:
             given, expected = _flat(args, kwargs, known.has_groups), known.arguments.copy()
             for place, number in known.operands:
-                expected[place] = self._values[number]
+                expected[place] = self._tensors[number]
             if len(given) == len(expected) and all(map(operator.is_, given, expected)):
                 entry = self._track.entries[self.position]
                 self._sites += type(entry.what) is Site
@@ -95,7 +95,7 @@ class Follower(Interceptor):
     def _noting(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Notes the spelling of a call that is one entry with blank results."""
         position, entry = self.position, self._track.entries[self.position]
-        numbers = {id(self._values[number]): number for number in entry.inputs}
+        numbers = {id(self._tensors[number]): number for number in entry.inputs}
         has_groups = not all(
             isinstance(x, Tensor) or _is_fixed(x) for x in _flat(args, kwargs, False)
         )
@@ -126,7 +126,7 @@ class Follower(Interceptor):
         entries = self._track.entries
         if self.position == len(entries) or what != (entry := entries[self.position]).what:
             raise Strayed
-        if not all(map(operator.is_, operands, map(self._values.__getitem__, entry.inputs))):
+        if not all(map(operator.is_, operands, map(self._tensors.__getitem__, entry.inputs))):
             raise Strayed
         return self._advance(
             entry, None if self._leaves_blanks and entry.blanks is not None else compute
@@ -134,7 +134,7 @@ class Follower(Interceptor):
 
     def _advance(self, entry: Entry, compute: Callable[[], Any] | None) -> Any:
         """Without `compute`, the results are blank."""
-        values = self._values
+        values = self._tensors
         if modes() != entry.modes:
             raise Strayed
         if compute:

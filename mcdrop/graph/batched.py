@@ -208,7 +208,9 @@ class ByExample(Batched):
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         x, *others = operands
         folded = x.flatten(0, 1) if sampled[0] else x
-        if folded.dim() in _CHANNELS_LAST:
+        if self.call.name == "group_norm":  # whose variance is inaccurate with channels last
+            folded = folded.contiguous()
+        elif folded.dim() in _CHANNELS_LAST:
             folded = folded.contiguous(memory_format=_CHANNELS_LAST[folded.dim()])
         (y,) = tensors_in(self.call(folded, *others))
         return [y.unflatten(0, x.shape[:2]) if sampled[0] else y]

@@ -6,6 +6,7 @@ from .cells import runs_of_cells
 from .chains import chains
 from .channels import channel_masks_as_products, late_channel_masks
 from .endings import without_endings
+from .groups import group_norms_in_kernel
 from .joins import split_at_joins
 from .needed import only_what_is_needed
 from .one_pass import steps_in_one_pass
@@ -31,6 +32,7 @@ WITHIN_A_TILE = (
     convolutions_by_shares,
     folded_upsampling,
     convolutions_in_kernel,
+    group_norms_in_kernel,
     channel_masks_as_products,
     joined_siblings,
     canonical,

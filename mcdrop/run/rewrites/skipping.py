@@ -12,12 +12,13 @@ from ...core import moments
 from ...graph.batched import Batched, Chunk
 from ...graph.draft import Draft
 from ...graph.graph import Drop
-from ..convolution import PANEL_OUTPUTS, Convolver, phases_of
+from ..convolution import Convolver, phases_of
 from .channels import channel_drop
 from .convolution import Convolution
 
-# Torch's time for a multiply-add over the kernel's, and the multiple to which it pads its outputs.
-TORCH_TIME, TORCH_OUTPUTS = 0.9, 8
+# Torch's time for a multiply-add over the kernel's. It is ahead only on ordinary images: it copies
+# sequences to another format, and takes a small volume through a slow fallback.
+TORCH_TIME_ON_IMAGES, TORCH_TIME = 0.9, 1.2
 # In multiply-adds: torch's pass to apply a mask, for each value, and its start of a convolution.
 MASK_COST, START_COST = 20, 5e6
 
@@ -53,17 +54,19 @@ def fits_kernel(draft: Draft, layer: Convolution) -> bool:
 def kernel_pays(draft: Draft, layer: Convolution) -> bool:
     if not fits_kernel(draft, layer):
         return False
-    drop, outputs, taps = channel_drop(layer.input), layer.shape[1], math.prod(layer.window)
+    x, taps = layer.input, math.prod(layer.window)
+    drop = channel_drop(x)
     work = 1 - drop.rate if drop else 1.0
-    if drop and not layer.input.maker.inputs[0].is_sampled:  # type: ignore[union-attr]
+    if drop and not x.maker.inputs[0].is_sampled:  # type: ignore[union-attr]
         work = min(work, work / taps + 1 / draft.samples)
-    ours, theirs = (-(-outputs // size) * size for size in (PANEL_OUTPUTS, TORCH_OUTPUTS))
-    samples = min(draft.samples, moments.CHUNK_SAMPLES)
-    # For each output channel
-    terms = layer.input.shape[1] * taps * math.prod(layer.shape) // outputs
-    terms //= math.prod(layer.stride) if layer.transposed else 1
-    spared = (MASK_COST * layer.input.size if drop else 0) + START_COST / samples
-    return work * ours * terms < TORCH_TIME * theirs * terms + spared
+    is_on_images = len(layer.window) == 2 and not layer.transposed
+    terms = x.shape[1] * taps * math.prod(layer.shape)
+    spared = MASK_COST * x.size * bool(drop) + START_COST / min(
+        draft.samples, moments.CHUNK_SAMPLES
+    )
+    is_linear = taps == 1 and not drop  # which a chain takes
+    theirs = TORCH_TIME_ON_IMAGES if is_on_images else TORCH_TIME
+    return not is_linear and work * terms < theirs * terms + spared
 
 
 def convolutions_in_kernel(draft: Draft) -> None:
