@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...graph.batched import Along, Batched, Chunk, Product, Shape, View
 from ...graph.draft import Draft, DraftNode, Value
-from ...run.attention import Scores, attend
+from ..attention import Scores, attend
 from .eligible import InnerDrop, fits_cpu_kernels
 from .views import composed
 

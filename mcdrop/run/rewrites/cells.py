@@ -12,7 +12,7 @@ from ...graph import functions
 from ...graph.batched import Batched, Chunk
 from ...graph.call import Call
 from ...graph.draft import Draft, DraftNode, Value
-from ...run.recurrence import state_count
+from ..recurrence import state_count
 from .canonical import is_plain
 from .eligible import fits_cpu_kernels
 from .recurrent import Direction, replace_all

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...graph.batched import Chunk, Narrow, Shape
 from ...graph.draft import Draft, DraftNode, Value
 from ...graph.graph import Drop
-from ...run.inner_dropout import Dropout, can_draw, places_of
+from ..inner_dropout import Dropout, can_draw, places_of
 from .canonical import is_plain
 from .needed import PartOfDrop
 

@@ -12,7 +12,7 @@ from ...graph.batched import Batched, Chunk, Concatenate, Narrow
 from ...graph.call import Call
 from ...graph.draft import Draft, DraftNode, Value
 from ...graph.graph import Spec
-from ...run.recurrence import Weights, recur, state_count
+from ..recurrence import Weights, recur, state_count
 from .eligible import InnerDrop, fits_cpu_kernels
 
 # After a dropout on a shared input, the kernel's tables of subsets pay from this many samples. With
