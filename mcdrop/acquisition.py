@@ -79,7 +79,7 @@ class _Scorer:
                 f"{classes} classes, and the limit is {MOST_PROBABILITIES:,}; pass a part of the "
                 'pool or fewer samples, or use "power_bald"'
             )
-        return batch_bald.without_negligible(draws).contiguous()
+        return batch_bald.zero_negligible_(draws.contiguous())
 
     def __call__(self, batch: Batch) -> Tensor:
         wishes = {"shared_masks": True} if self._method == "batch_bald" else {}

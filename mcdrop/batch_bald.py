@@ -87,9 +87,9 @@ class Pool:
         return -terms.view(len(rows), -1).sum(1) - self.mean_entropies[rows]
 
 
-def without_negligible(probabilities: Tensor) -> Tensor:
+def zero_negligible_(probabilities: Tensor) -> Tensor:
     """So that no product of two is subnormal, which makes a processor many times slower."""
-    return probabilities.masked_fill(
+    return probabilities.masked_fill_(
         probabilities < torch.finfo(probabilities.dtype).tiny ** 0.5, 0
     )
 
@@ -103,7 +103,7 @@ def picks(pool: Pool, generator: torch.Generator, draws: int = DRAWS) -> Iterato
         gains[best] = -torch.inf
         labellings.add(pool[best])
         weights = labellings.weights.to(pool.dtype)
-        posteriors = without_negligible(labellings.posteriors.to(pool.dtype))
+        posteriors = zero_negligible_(labellings.posteriors.to(pool.dtype, copy=True))
         order, highest = gains.argsort(descending=True, stable=True)[:remaining], -torch.inf
         for start in range(0, remaining, size := max(1, BLOCK_COLUMNS // pool.classes)):
             rows = order[start : start + size]
