@@ -8,6 +8,7 @@
 #include "chunk_request.h"
 #include "convolution_request.h"
 #include "cpu/dispatch.h"
+#include "pooling_request.h"
 #include "request.h"
 #include "sequence_request.h"
 #include "stage_request.h"
@@ -67,10 +68,11 @@ void run_cpu(const Job& sizes, Addresses addresses, int64_t row_offset, int64_t 
   run_released([&] { return kernel.run(job, options); });
 }
 
-void run_steps_on_cpu(const Stage& stage, int threads, int instruction_set) {
-  if (!cpu_build(instruction_set).passes->run_steps(stage, checked_threads(threads))) {
-    throw std::bad_alloc();
-  }
+// `Entry` is a member of cpu::Passes that says whether it had memory enough.
+template <class Work, auto Entry>
+void run_pass(const Work& work, int threads, int instruction_set) {
+  const cpu::Passes& passes = *cpu_build(instruction_set).passes;
+  if (!(passes.*Entry)(work, checked_threads(threads))) throw std::bad_alloc();
 }
 
 void run_moments_on_cpu(const Stage& stage, int threads, int instruction_set) {
@@ -90,11 +92,6 @@ std::string describe_cpu(const Job& job, int threads) {
 
 void draw_masks_on_cpu(const MaskJob& job, int threads) {
   kInstructionSets[0].passes->draw_masks(job, checked_threads(threads));
-}
-
-void summarise_on_cpu(const Chunk& chunk, int threads, int instruction_set) {
-  if (!cpu_build(instruction_set).passes->summarise(chunk, checked_threads(threads)))
-    throw std::bad_alloc();
 }
 
 template <auto kEntry, class SequenceJob>
@@ -160,12 +157,20 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Chunk> chunk(module, "Chunk");
   chunk.def(py::init(&make_chunk), "values"_a, "dtype"_a, "output"_a, "form"_a, "sizes"_a,
             "strides"_a, "first_sample"_a, "samples"_a, "margin"_a, "results"_a);
-  chunk.def("summarise_cpu", &summarise_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
+  chunk.def("summarise_cpu", &run_pass<Chunk, &cpu::Passes::summarise>, "threads"_a,
+            "instruction_set"_a, without_gil);
+
+  py::class_<Pooling> pooling(module, "Pooling");
+  pooling.def(py::init(&make_pooling), "axes"_a, "examples"_a, "channels"_a, "relu"_a, "input"_a,
+              "output"_a);
+  pooling.def("run_cpu", &run_pass<Pooling, &cpu::Passes::max_pool>, "threads"_a,
+              "instruction_set"_a, without_gil);
 
   py::class_<Stage> stage(module, "Stage");
   stage.def(py::init(&make_stage), "job"_a, "addresses"_a, "bias"_a, "strides"_a, "tile"_a,
             "row_offset"_a, "first_sample"_a, "samples_first"_a);
-  stage.def("steps_cpu", &run_steps_on_cpu, "threads"_a, "instruction_set"_a, without_gil);
+  stage.def("steps_cpu", &run_pass<Stage, &cpu::Passes::run_steps>, "threads"_a,
+            "instruction_set"_a, without_gil);
   stage.def("moments_cpu", &run_moments_on_cpu, "threads"_a, "instruction_set"_a);
 
   py::class_<cpu::Dropout>(module, "Dropout")

@@ -96,6 +96,18 @@ class Chunk:
     ) -> None: ...
     def summarise_cpu(self, threads: int, instruction_set: int) -> None: ...
 
+class Pooling:
+    def __init__(
+        self,
+        axes: Sequence[Sequence[int]],
+        examples: int,
+        channels: int,
+        relu: bool,
+        input: int,
+        output: int,
+    ) -> None: ...
+    def run_cpu(self, threads: int, instruction_set: int) -> None: ...
+
 class MaskJob:
     def __init__(
         self,

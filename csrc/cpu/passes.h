@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../chunk.h"
+#include "../pooling.h"
 #include "../stage.h"
 
 namespace mcdrop::cpu {
@@ -17,10 +18,11 @@ struct GroupNorm {
 
 struct Passes {
   void (*draw_masks)(const MaskJob& job, int threads);
-  // These three return whether there was memory enough.
+  // The rest return whether there was memory enough.
   bool (*run_steps)(const Stage& stage, int threads);
   bool (*summarise)(const Chunk& chunk, int threads);
   bool (*normalise_groups)(const GroupNorm& job, int threads);
+  bool (*max_pool)(const Pooling& job, int threads);
 };
 
 // One build of passes.cpp each.

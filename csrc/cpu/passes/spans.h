@@ -37,6 +37,12 @@ void add_span(const float* from, const float* other, float* to, int count) {
   });
 }
 
+void larger_span(const float* from, const float* other, float* to, int count) {
+  change_span(from, to, count, [=](Floats values, int first, int i, int lanes) {
+    return larger(values, load(other + first + i * kLanes, lanes));
+  });
+}
+
 // `by` has an entry for each value, and whole vectors of them.
 void scale_span(const float* from, const Scaling<float*> by, float* to, int count) {
   change_span(from, to, count, [=](Floats values, int first, int i, int) {

@@ -10,6 +10,7 @@ from .groups import group_norms_in_kernel
 from .joins import split_at_joins
 from .needed import only_what_is_needed
 from .one_pass import steps_in_one_pass
+from .pooling import pooling_in_kernel
 from .recurrent import recurrent_layers
 from .shares import convolutions_by_shares
 from .siblings import joined_siblings
@@ -40,4 +41,4 @@ WITHIN_A_TILE = (
     chains,
 )
 # For a graph that is more than one chain.
-FOR_CHUNKS = (steps_in_one_pass,)
+FOR_CHUNKS = (pooling_in_kernel, steps_in_one_pass)
