@@ -11,13 +11,21 @@ namespace mcdrop {
 struct PoolingAxis {
   int64_t inputs, outputs, taps, stride, padding, dilation;
 
-  // Calls body(index) for each input of that output.
+  // Those of an output are `dilation` apart, from `first` and before `end`.
+  struct Inputs {
+    int64_t first, end;
+  };
+
+  MCDROP_INLINE Inputs inputs_of(int64_t output) const {
+    const int64_t start = output * stride - padding;
+    return {start < 0 ? start + round_up(-start, dilation) : start,
+            least(inputs, start + taps * dilation)};
+  }
+
   template <class Body>
   MCDROP_INLINE void each_input(int64_t output, Body body) const {
-    int64_t index = output * stride - padding;
-    for (int64_t tap = 0; tap < taps; ++tap, index += dilation) {
-      if (index >= 0 && index < inputs) body(index);
-    }
+    const Inputs own = inputs_of(output);
+    for (int64_t index = own.first; index < own.end; index += dilation) body(index);
   }
 };
 

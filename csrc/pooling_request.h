@@ -21,7 +21,8 @@ inline Pooling make_pooling(const std::array<std::array<int64_t, 6>, 3>& axes, i
   };
   require_within("the number of examples", examples, 1, INT64_MAX);
   require_within("the number of channels", channels, 1, INT32_MAX);
-  require_within("the values in a line of an image", channels * axis(2).inputs, 1, 1 << 30);
+  require_within("the values in a line of an image",
+                 channels * greatest(axis(2).inputs, axis(2).outputs), 1, 1 << 30);
   return {axis(0),
           axis(1),
           axis(2),

@@ -33,13 +33,28 @@ void pool_line(const Pooling job, int64_t line, float* tallest) {
   // A pixel's last vector may run into the next pixels, which then write over it.
   float* to = job.output + line * job.width.outputs * channels;
   const float* const end = to + job.width.outputs * channels;
+  const int64_t step = job.width.dilation * channels;
   for (int64_t x = 0; x < job.width.outputs; ++x, to += channels) {
-    for (int first = 0; first < channels; first += kLanes) {
-      Floats largest = splat(job.floor);
-      job.width.each_input(
-          x, [&](int64_t at) { largest = larger(largest, load(tallest + at * channels + first)); });
-      store(to + first, largest, int(least<int64_t>(kLanes, end - (to + first))));
-    }
+    const auto inputs = job.width.inputs_of(x);
+    const auto pool = [&](int first, auto count) __attribute__((always_inline)) {
+      constexpr int vectors = decltype(count)::value;
+      Floats largest[vectors];
+      for (Floats& one : largest) one = splat(job.floor);
+      for (int64_t at = inputs.first * channels; at < inputs.end * channels; at += step) {
+        for (int i = 0; i < vectors; ++i) {
+          largest[i] = larger(largest[i], load(tallest + at + first + i * kLanes));
+        }
+      }
+      for (int i = 0; i < vectors; ++i, first += kLanes) {
+        store(to + first, largest[i], vectors > 1 ? kLanes : int(end - (to + first)));
+      }
+    };
+    int first = 0;
+    for (; first + 4 * kLanes <= channels; first += 4 * kLanes)
+      pool(first, std::integral_constant<int, 4>{});
+    for (; first + 2 * kLanes <= channels; first += 2 * kLanes)
+      pool(first, std::integral_constant<int, 2>{});
+    for (; first < channels; first += kLanes) pool(first, std::integral_constant<int, 1>{});
   }
 }
 

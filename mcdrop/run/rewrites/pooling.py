@@ -61,7 +61,8 @@ def pooling_in_kernel(draft: Draft) -> None:
         if not (is_pooling and isinstance(node.operation, ByExample)):
             continue
         x, y = node.inputs[0], node.result
-        if x.dtype is not torch.float32 or not x.size or x.shape[1] * x.shape[-1] > _LONGEST_LINE:
+        line = x.shape[1] * max(x.shape[-1], y.shape[-1])
+        if x.dtype is not torch.float32 or not x.size or line > _LONGEST_LINE:
             continue
         axes, user = _axes(node), y.only_user
         # With dilation, a window can lie wholly in the padding, and give minus infinity.

@@ -10,6 +10,7 @@ SETTINGS = [
     {"kernel_size": 2},
     {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True},
     {"kernel_size": 2, "stride": 1, "dilation": 3},
+    {"kernel_size": 3, "stride": 1, "padding": 1, "dilation": 2},
     {"kernel_size": 1, "stride": 2},
 ]
 
@@ -19,7 +20,7 @@ def pooled(x, *layers):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("shape", [(3, 1, 9, 8), (2, 35, 31, 20), (2, 12, 5, 6, 7)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1, 9, 8), (2, 59, 31, 20), (2, 12, 5, 6, 7)], ids=str)
 def test_any_window(threads, shape, settings):
     threads(2)
     x = torch.randn(shape)
