@@ -115,6 +115,12 @@ class Builder:
         axis, function = self.axis(x), self.dice.choice([torch.mean, torch.amax])
         return lambda x, _: function(x, axis, keepdim=x.dim() < 3)
 
+    def repeat(self, x, _):
+        axis = self.axis(x)
+        return lambda x, _: (
+            x.unsqueeze(axis).expand(*x.shape[:axis], 2, *x.shape[axis:]).flatten(axis, axis + 1)
+        )
+
     def attend(self, x, _):
         if x.dim() > 2 and x.shape[-2] < 20:
             return lambda x, _: functional.dropout((x @ x.mT / 4).softmax(-1), 0.2) @ x
@@ -126,7 +132,18 @@ class Builder:
 
 
 KINDS = ["dropout", "linear", "convolution", "add"] * 3 + ["activation", "resample", "join"] * 2
-KINDS += ["norm", "permute", "reshape", "reshape", "part", "reduce", "attend", "branch"]
+KINDS += [
+    "norm",
+    "permute",
+    "reshape",
+    "reshape",
+    "part",
+    "part",
+    "reduce",
+    "repeat",
+    "attend",
+    "branch",
+]
 
 
 class Network(nn.Module):

@@ -32,6 +32,8 @@ class Batched(abc.ABC):
     has_weights: ClassVar[bool] = False
     """Whether it stands for a weight layer that is outside the fused kernel."""
     draws: ClassVar[bool] = False
+    channels_last: ClassVar[bool] = False
+    """Whether axis 1 of one sample of its result is the last in memory."""
 
     @property
     def is_fresh(self) -> bool:
@@ -134,6 +136,24 @@ class Narrow(Batched):
 
     def sources(self, place: Place, result: Shape, operands: Sequence[Shape]) -> Sources:
         return None if place.axis == self.place.axis else [place]
+
+
+@dataclasses.dataclass(frozen=True)
+class Expand(Batched):
+    """Repeats axes of size one."""
+
+    shape: Shape
+    label = "expand"
+
+    def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
+        (x,) = operands
+        return [x.expand(x.shape[: sampled[0]] + self.shape)]
+
+    def sources(self, place: Place, result: Shape, operands: Sequence[Shape]) -> Sources:
+        return [_aligned(place, result, operands[0])]
+
+    def resized(self, place: Place, extent: int) -> "Expand":
+        return Expand(place.resized(self.shape, extent))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -173,7 +173,7 @@ class Draft:
             user.inputs = [new if x is old else x for x in user.inputs]
         new.users += old.users
         old.users = []
-        self.discard(old)
+        self.discard(old, new)
 
     def rewire(self, node: DraftNode, old: Value, new: Value) -> None:
         """One node takes `new`, which depends on `old`, in its place."""

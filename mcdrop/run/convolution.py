@@ -1,10 +1,12 @@
 """The convolution kernel of csrc/cpu/convolution.h: float32 on a CPU, without dropped channels."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -42,12 +44,12 @@ def phases_of(
     return phases
 
 
-def _sums(terms: Sequence[Sequence[int]]) -> Tensor:
-    """Of each choice of one term from each list, in order."""
-    total = torch.zeros(1, dtype=torch.int64, device="cpu")
-    for own in terms:
-        total = (total[:, None] + total.new_tensor(own)).flatten()
-    return total
+def _sums(terms: Sequence[Sequence[int]]) -> numpy.ndarray:
+    """Of each choice of one term from each list, in order.
+
+    A tensor could be fake or wrapped by a transform, and then have no address.
+    """
+    return functools.reduce(numpy.add.outer, terms, numpy.zeros(1, numpy.int64)).ravel()
 
 
 def _strides(shape: Sequence[int]) -> list[int]:
@@ -78,7 +80,7 @@ class Convolver:
         self._after = after[0], *after[2:], after[1]
         inputs, outputs = _strides([1, before[0], *sides, before[1]]), _strides([1, *self._after])
         self._phases = list(itertools.product(*axes))
-        self._tables: list[Tensor] = []
+        self._tables: list[numpy.ndarray] = []
         """Which the jobs point to."""
         self._jobs = []
         for phase in self._phases:
@@ -95,7 +97,7 @@ class Convolver:
                 _sums([[i * step for i in one.outputs] for one, _, _, step in lines])
                 + last.outputs[0] * output_step,
             ]
-            self._tables += taps, torch.stack(starts, 1)
+            self._tables += taps, numpy.stack(starts, 1)
             job = _native.Convolution(
                 rows=before[0],
                 channels=before[1],
@@ -103,8 +105,8 @@ class Convolver:
                 taps=len(taps),
                 lines=len(starts[0]),
                 line_length=len(last.outputs),
-                tap_offsets=taps.data_ptr(),
-                line_starts=self._tables[-1].data_ptr(),
+                tap_offsets=taps.ctypes.data,
+                line_starts=self._tables[-1].ctypes.data,
                 strides=[
                     (inputs[0], outputs[0]),
                     (inputs[1], outputs[1]),

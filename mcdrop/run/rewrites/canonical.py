@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ...core import private
 from ...graph import functions
-from ...graph.batched import Along, ByExample, Concatenate, Product
+from ...graph.batched import Along, ByExample, Concatenate, Expand, Product
 from ...graph.call import SLOT, Call
 from ...graph.chain import ACTIVATIONS
 from ...graph.draft import Draft, DraftNode, Value
@@ -37,6 +37,12 @@ def _axis(given: dict[str, Any]) -> Any:
 def _reshape(draft: Draft, node: DraftNode) -> Value | None:
     x, y = node.inputs[0], node.result
     return draft.reshape(x, *y.shape) if x.is_sampled and x.dtype is y.dtype else None
+
+
+def _expand(draft: Draft, node: DraftNode) -> Value | None:
+    x, shape = node.inputs[0], node.result.shape
+    x = draft.reshape(x, *[1] * (len(shape) - len(x.shape)), *x.shape)
+    return x if x.shape == shape else draft.add(Expand(shape), [x], shape)
 
 
 def _permute(draft: Draft, node: DraftNode) -> Value | None:
@@ -90,10 +96,12 @@ def _parts(draft: Draft, node: DraftNode) -> list[Value] | None:
 
 
 def _join(draft: Draft, node: DraftNode) -> Value | None:
-    parts, shape = node.inputs, node.result.shape
+    parts, shape = [x for x in node.inputs if x.size], node.result.shape
     axis = _axis(node.read("tensors", dim=0)) % len(shape)
     if node.name == "stack":
         parts = [draft.reshape(x, *shape[:axis], 1, *shape[axis + 1 :]) for x in parts]
+    if len(parts) == 1 and parts[0].dtype is node.result.dtype:  # an empty cache has been left out
+        return parts[0]
     return draft.add(Concatenate(axis), parts, shape, node.result.dtype)
 
 
@@ -104,7 +112,9 @@ def _elementwise(draft: Draft, node: DraftNode) -> Value | None:
 
 
 def _linear(draft: Draft, node: DraftNode) -> Value | None:
-    fits = _only_first_is_sampled(node) and len(node.read("input", "weight")["weight"].shape) == 2
+    _, weight, bias = node.read("input", "weight", "bias").values()
+    has_usual_shapes = len(weight.shape) == 2 and (not bias or bias.shape == weight.shape[:1])
+    fits = has_usual_shapes and _only_first_is_sampled(node)
     return _along(draft, node, node.call, (-1,), 1) if fits else None
 
 
@@ -142,6 +152,15 @@ def _product(draft: Draft, node: DraftNode) -> Value | None:
     return draft.add(Product(len(node.result.shape)), node.inputs, node.result.shape)
 
 
+def _product_with_bias(draft: Draft, node: DraftNode) -> Value | None:
+    assert node.call is not None
+    if node.call.kwargs or len(node.call.args) != 3:
+        return None
+    (bias, *factors), shape = node.inputs, node.result.shape
+    product = draft.add(Product(2), factors, shape)
+    return draft.add(Along(Call(torch.add, (SLOT, SLOT)), (), 2, 2), [product, bias], shape)
+
+
 def _by_example(draft: Draft, node: DraftNode) -> Value | None:
     assert node.call is not None
     name, shape = node.name, node.result.shape
@@ -173,16 +192,19 @@ _READERS: dict[str, Reader] = {
     **dict.fromkeys(("unbind", "chunk", "split"), _parts),
     **dict.fromkeys(("cat", "concat", "concatenate", "stack"), _join),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
+    **dict.fromkeys(("expand", "expand_as", "broadcast_to"), _expand),
     "__getitem__": _index,
+    "addmm": _product_with_bias,
     "linear": _linear,
     "layer_norm": _layer_norm,
 }
 
 
-def is_plain(node: DraftNode) -> bool:
+def is_plain(node: DraftNode, may_have_empty_parts: bool = False) -> bool:
     """Whether its tensors are dense and not empty, and autocast has no say in it."""
     values = [x for x in (*node.inputs, *node.results) if x is not None]
-    return not node.autocast and all(x.is_ordinary and x.size for x in values)
+    filled = [x for x in values if x.is_sampled] if may_have_empty_parts else values
+    return not node.autocast and all(x.is_ordinary for x in values) and all(x.size for x in filled)
 
 
 def _without_autocast(draft: Draft, node: DraftNode) -> None:
@@ -210,7 +232,7 @@ def canonical(draft: Draft) -> None:
         if node.autocast and all(x.is_ordinary for x in node.inputs if x):
             _without_autocast(draft, node)
         operation, name = node.operation, node.name
-        if not is_plain(node):
+        if not is_plain(node, may_have_empty_parts=name in functions.JOINS):
             continue
         if isinstance(operation, Drop) and operation.layout.unit_span > 1:
             _with_one_axis_of_units(draft, node, operation)

@@ -5,11 +5,28 @@ import math
 from ...core import moments
 from ...core.layout import Layout
 from ...core.native import DTYPES, MAX_WIDTH
-from ...graph.batched import ByExample
+from ...graph.batched import Along, Batched, ByExample, Product
 from ...graph.chain import LAYERS, Chain, Step
 from ...graph.draft import Draft, DraftNode, Value
 from .. import costs, kernel
 from .links import Link, link_of
+
+# From here on, a lone step is faster in the kernel, which writes over its input, than in torch.
+LEAST_VALUES = 1 << 16
+
+
+def _last_in_memory(x: Value) -> int | None:
+    """That axis, counted from the end, where it is known."""
+    while x.maker and isinstance(x.operation, Along) and not x.operation.mixed:
+        x = max(x.maker.inputs, key=lambda operand: (operand.size, operand.is_sampled))
+    operation, rank = x.operation, len(x.shape)
+    if isinstance(operation, Chain):
+        return operation.layout.unit_axis
+    if isinstance(operation, ByExample):
+        return 1 - rank if rank > 3 and operation.call.name != "group_norm" else -1
+    if isinstance(operation, Batched) and operation.channels_last:
+        return 1 - rank
+    return -1 if isinstance(operation, Along | Product) else None
 
 
 class _Run:
@@ -59,10 +76,8 @@ class _Run:
         return [self.start, *(tensor for link in self.links for tensor in link.tensors)]
 
     def chain(self) -> Chain:
-        rank = len(self.start.shape)
-        # Where no step minds, the units are on the axis that is last in memory.
-        usual = 1 - rank if rank > 3 and isinstance(self.start.operation, ByExample) else -1
-        axis = next((link.unit_axis for link in self.links if link.unit_axis), usual)
+        wanted = (link.unit_axis for link in self.links if link.unit_axis)
+        axis = next(wanted, None) or _last_in_memory(self.start) or -1
         layout = next((link.layout for link in self.links if link.layout), Layout(unit_axis=axis))
         sampled = tuple(place for place, x in enumerate(self.operands) if x and x.is_sampled)
         return Chain(tuple(link.step for link in self.links), layout, sampled)
@@ -76,6 +91,9 @@ class _Run:
         instances = (
             math.prod(self.start.shape) // widths[0] * min(draft.samples, moments.CHUNK_SAMPLES)
         )
+        if "linear" not in names and draft.device.type == "cpu":
+            is_in_order = _last_in_memory(self.start) == axis
+            return len(names) > 1 or (is_in_order and instances * widths[0] >= LEAST_VALUES)
         assert self.start.dtype is not None
         return costs.prefers_kernel(chain, widths, instances, self.start.dtype, draft.device)
 

@@ -49,7 +49,7 @@ class GroupNorm(Batched):
 
     groups: int
     epsilon: float
-    label, is_fresh = "norm kernel", True
+    label, is_fresh, channels_last = "norm kernel", True, True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         x, weight, bias = operands

@@ -48,9 +48,7 @@ def _maxout(node: DraftNode, view: View) -> Link | None:
 
 def _linear(node: DraftNode, _: Value) -> Link | None:
     given = node.read("input", "weight", bias=None)
-    weight, bias = given["weight"], given["bias"]
-    fits = bias is None or bias.shape == weight.shape[:1]
-    return Link(Step("linear"), node.result, (weight, bias), -1) if fits else None
+    return Link(Step("linear"), node.result, (given["weight"], given["bias"]), -1)
 
 
 def _convolution(node: DraftNode, _: Value) -> Link | None:

@@ -1,11 +1,13 @@
 """Computes only the part of a value that is read, such as a last layer's first token."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from ...core.layout import Layout
 from ...graph.batched import Batched, Chunk, Narrow, Shape
 from ...graph.draft import Draft, DraftNode
 from ...graph.graph import Drop, Spec
@@ -30,6 +32,19 @@ class PartOfDrop(Batched):
         return [drop.apply(operands[0], keep, len(self.whole))]
 
 
+def _keeps_its_numbers(layout: Layout, shape: Shape, part: Narrow) -> bool:
+    """Whether the part is the first few rows, or the first few positions, of the mask rule."""
+    axis, units = part.place.axis, len(shape) + layout.unit_axis
+    before = [size for i, size in enumerate(shape[:axis]) if i not in (layout.row_axis, units)]
+    is_outermost = axis == layout.row_axis or math.prod(before) == 1
+    return is_outermost and (part.start, part.place.outer, layout.outer, layout.inner) == (
+        0,
+        1,
+        1,
+        1,
+    )
+
+
 def _on_part(node: DraftNode, part: Narrow) -> tuple[Any, Sequence[Place | None]] | None:
     """The operation that gives only that part of the result, and the places that it reads."""
     operation, shape, place = node.operation, node.result.shape, part.place
@@ -37,8 +52,10 @@ def _on_part(node: DraftNode, part: Narrow) -> tuple[Any, Sequence[Place | None]
         axes = len(operation.mask_shape(shape))
         if place.axis >= axes:
             return operation, [place]
-        is_on_units = place.axis == axes + operation.layout.unit_axis
-        return None if is_on_units else (PartOfDrop(operation, shape, part), [place])
+        if place.axis == axes + operation.layout.unit_axis:
+            return None
+        is_same = _keeps_its_numbers(operation.layout, shape[:axes], part)
+        return operation if is_same else PartOfDrop(operation, shape, part), [place]
     if not isinstance(operation, Batched):
         return None
     sources = operation.sources(place, shape, [x.shape for x in node.inputs])

@@ -42,6 +42,7 @@ class SumOfShares(Batched):
 
     shape: Shape
     label, has_weights, is_fresh = "convolution by shares", True, True
+    channels_last = True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         scales, shares, *bias = operands

@@ -30,6 +30,7 @@ class SkippingConvolution(Batched):
     convolver: Convolver
     drop: Drop | None
     label, has_weights, draws, is_fresh = "convolution kernel", True, True, True
+    channels_last = True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         (x, packed), drop, count = operands, self.drop, len(chunk.samples)

@@ -34,6 +34,9 @@ SPELLINGS = {
     "instance norm": lambda y: functional.instance_norm(y),
     "pools": lambda y: functional.avg_pool2d(functional.max_pool2d(y, 2, 1), 2),
     "padding": lambda y: functional.pad(y, (1, 2, 0, 1), "reflect"),
+    "expand": lambda y: y[:, :1].expand(2, 3, 4, 5, 6) + y[0, 0, 0].expand_as(y),
+    "an empty cache": lambda y: torch.cat([torch.tensor([]), y], -2),
+    "addmm": lambda y: torch.addmm(SHIFT, y.view(-1, 6), SHIFT.outer(SHIFT)),
     "casts": lambda y: (y.double() * 3).to(torch.float32).detach(),
     "in place": lambda y: functional.leaky_relu_(y + 1, 0.2),
 }
@@ -47,6 +50,7 @@ LEFT_TO_VMAP = {
     "no examples": lambda y: functional.max_pool2d(y[0], 2),
     "padded examples": lambda y: functional.pad(y[0, 0], (0, 0, 1, 1)),
     "batch statistics": lambda y: functional.batch_norm(y, None, None, training=True),
+    "a bias for each row": lambda y: functional.linear(y[0, 0], torch.eye(6), torch.eye(5, 6)),
     "sampled weights": lambda y: functional.linear(y, y[0, 0]),
 }
 
