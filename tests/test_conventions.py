@@ -29,7 +29,7 @@ class Residual(nn.Module):
 
     def forward(self, x):
         x = self.first(x)
-        return self.last(x + self.inner(x))
+        return self.last(x + self.inner(x).sin())
 
 
 @pytest.fixture(params=["fused", "network"])
@@ -61,7 +61,7 @@ def test_opcheck(device, draws):
     call = Arguments((x.requires_grad_(),), {})
     route, _ = head._engine.direct_route(head.requires_grad_()._module, head._settings, call)
     masks, request = head._masks(call, 1, 0), head._request(None, draws)
-    arguments = ops.arguments_of(to_text(route.graph), route.tensors, True, masks, request)
+    arguments = ops.arguments_of(to_text(route.graph), route.tensors, masks, request)
     assert set(torch.library.opcheck(torch.ops.mcdrop.sample, arguments).values()) == {"SUCCESS"}
 
 
@@ -185,7 +185,7 @@ def test_attributes_and_items_reach_the_module():
 
 def test_repr(head):
     assert "samples=10" in repr(head)
-    assert f"fused={type(head) is FusedMCHead}" in repr(head)
+    assert "fused=True" in repr(head)
     assert "Dropout(p=0.3" in repr(head)
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import private
 from ..graph.call import LITERALS, Call, tensors_in
 from .course import Entry, modes, outcome_of
 from .interceptor import Interceptor, Site, handler_of
@@ -67,10 +66,10 @@ class Follower(Interceptor):
     def __init__(self, track: Track, values: list[Any], *args: Any) -> None:
         """`values` has the tensors from outside, by their numbers. `args` are an interceptor's."""
         super().__init__(*args)
-        self._track, self._tensors, self._leaves_blanks = track, values, track.leaves_blanks
+        self._track, self._tensors, self.leaves_blanks = track, values, track.leaves_blanks
         self._needs_addresses = bool(self.insertions)
         depends_on_place = self.insertions or self.rates.named
-        self._notes_spellings = self._leaves_blanks and not (track.spellings or depends_on_place)
+        self._notes_spellings = self.leaves_blanks and not (track.spellings or depends_on_place)
         self.position = 0
         self.sampled_memories: list[weakref.ref[Any]] = []
 
@@ -110,7 +109,7 @@ class Follower(Interceptor):
         return result
 
     def has_values(self) -> bool:
-        return not self._leaves_blanks
+        return not self.leaves_blanks
 
     def _before_write(self, tensor: Tensor) -> None:
         """A course writes only to what it has made."""
@@ -129,7 +128,7 @@ class Follower(Interceptor):
         if not all(map(operator.is_, operands, map(self._tensors.__getitem__, entry.inputs))):
             raise Strayed
         return self._advance(
-            entry, None if self._leaves_blanks and entry.blanks is not None else compute
+            entry, None if self.leaves_blanks and entry.blanks is not None else compute
         )
 
     def _advance(self, entry: Entry, compute: Callable[[], Any] | None) -> Any:
@@ -142,8 +141,6 @@ class Follower(Interceptor):
             made = tensors_in(result)
             if outcome_of(result, made) != entry.outcome:
                 raise Strayed
-            if entry.blanks and self._leaves_blanks is None:
-                self.sampled_memories += [weakref.ref(private.storage_of(x)) for x in made]
         elif entry.blanks:
             made = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=grad)
@@ -153,6 +150,8 @@ class Follower(Interceptor):
         else:  # a write, which returns its target or nothing
             made = [values[entry.inputs[0]]] * len(entry.results)
             result = made[0] if made else None
+        if entry.blanks and self.leaves_blanks is not False:
+            self.sampled_memories += [weakref.ref(tensor.untyped_storage()) for tensor in made]
         for number, tensor in zip(entry.results, made):
             values[number] = tensor
         for number in self._track.done_after[self.position]:

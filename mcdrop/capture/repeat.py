@@ -70,8 +70,7 @@ class _Repeat:
         track, flags = self._track, Flags(self.state.modules, self._frozen, self._is_on)
         mode = Follower(track, values, *self._interception)
         returned, output = run_module(mode, flags, module, arguments, self._output)
-        is_at_end = mode.position == len(track.entries) and len(flags.reads) == len(self._reads)
-        if not is_at_end or self.state.has_changed():
+        if mode.position != len(track.entries) or len(flags.reads) != len(self._reads):
             raise Strayed
         for path, number in zip(self._form.paths, self._outputs):
             try:
@@ -83,9 +82,14 @@ class _Repeat:
         returned = emptied(returned, output, self._form.paths) if needs_output else None
         route = self._route._replace(tensors=[values[number] for number in self._constants])
         repeated = Repeated(route, self._form, returned)
+        del output, values[:]
+        kept = [memory for one in mode.sampled_memories if (memory := one()) is not None]
+        if kept and mode.leaves_blanks:
+            for memory in kept:
+                memory.fill_(0xFF)  # NaN, wherever undoing the pass does not take it back
+            raise Strayed
         if track.leaves_blanks is None:
-            del output, values[:]
-            track.leaves_blanks = not any(memory() is not None for memory in mode.sampled_memories)
+            track.leaves_blanks = not kept
         return repeated
 
 

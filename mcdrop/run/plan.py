@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import moments
+from ..core import moments, private
 from ..core.cache import remember
 from ..core.masks import Masks
 from ..core.meaning import result_dtype
@@ -65,7 +65,7 @@ class Plan:
 
     def obstacle(self, constants: Sequence[Any], shared_masks: bool, request: Request) -> str:
         """Why some weight layer does not run in the kernels."""
-        if not self.graph.nodes:
+        if not self.graph.nodes or 0 in Spec.of(_first_tensor(constants)).shape:
             return ""
         return (
             self.kernel_obstacle(constants)
@@ -92,13 +92,15 @@ class Plan:
         # An obstacle is not remembered, since that of a graph's capture ends with the capture.
         has_kernels = not self.kernel_obstacle(constants)
         key = request, shared_masks, has_kernels, kernel.preferences(x), _described(constants)
-        if known := self._programs.get(key):
+        is_real = not private.is_faking()  # a symbolic size has no hash
+        if is_real and (known := self._programs.get(key)):
             return known
         is_on_one_device = all(
             one.device == x.device for one in constants if isinstance(one, Tensor) and one.dim()
         ) and not any(_moves(node.call, x.device) for node in self.graph.nodes)
         draft = self._draft(constants, request.samples, has_kernels and is_on_one_device)
-        return remember(self._programs, key, Program(draft, request, is_on_one_device))
+        program = Program(draft, request, is_on_one_device)
+        return remember(self._programs, key, program) if is_real else program
 
     def check(self, constants: Sequence[Any]) -> None:
         """Raises if the tensors do not fit a chain that takes them as they are."""

@@ -163,3 +163,19 @@ def test_threads_follow_one_course_together():
         for thread in threads:
             getattr(thread, method)()
     assert_same([found[i] for i in range(40)], [head.sample(x, seed=1) for x in inputs])
+
+
+@torch.no_grad()
+def test_a_value_that_is_kept_only_later_has_its_values():
+    switch = queue.SimpleQueue()  # whose contents no saved state has
+
+    def forward(m, x):
+        y = m.a(m.drop(x))
+        if not switch.empty():
+            m.kept = y
+        return m.b(y)
+
+    (head, module), x = settled(forward), rows()
+    switch.put(True)
+    head.sample(x)
+    assert_same(module.kept, module.a(x))

@@ -96,7 +96,7 @@ def _parts(draft: Draft, node: DraftNode) -> list[Value] | None:
 
 
 def _join(draft: Draft, node: DraftNode) -> Value | None:
-    parts, shape = [x for x in node.inputs if x.size], node.result.shape
+    parts, shape = list[Value](x for x in node.inputs if x.size), node.result.shape
     axis = _axis(node.read("tensors", dim=0)) % len(shape)
     if node.name == "stack":
         parts = [draft.reshape(x, *shape[:axis], 1, *shape[axis + 1 :]) for x in parts]

@@ -25,7 +25,7 @@ class MaxPooling(Batched):
     shape: Shape
     """Of one sample of the result."""
     relu: bool
-    label, is_fresh = "pooling kernel", True
+    label, is_fresh, channels_last = "pooling kernel", True, True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         x = operands[0].movedim(2, -1).resolve_neg().contiguous()
