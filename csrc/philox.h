@@ -38,26 +38,35 @@ MCDROP_DEVICE void reorder_second_pair(Word (&words)[4]) {
   words[3] = Math::reordered(words[3]);
 }
 
+template <class Math, int Count, class Word, class Key>
+MCDROP_DEVICE void philox_round(Word (&counters)[Count][4], const RoundKey<Key>& key) {
+  MCDROP_UNROLL
+  for (Word(&words)[4] : counters) {
+    Word high0, low0, high2, low2;
+    Math::multiply(words[0], 0xD2511F53u, high0, low0);
+    Math::multiply(words[2], 0xCD9E8D57u, high2, low2);
+    words[0] = high2 ^ (words[1] ^ key.low);
+    words[1] = low2;
+    words[2] = high0 ^ (words[3] ^ key.high);
+    words[3] = low0;
+  }
+}
+
 // Philox4x32-10 of Salmon, Moraes, Dror and Shaw (2011). Replaces each counter by its output.
 // `Seed` is a uint64, or whatever else has a round_key.
 template <class Math, int Count, class Seed, class Word = typename Math::Word>
 MCDROP_DEVICE void philox(Word (&counters)[Count][4], const Seed& seed) {
   MCDROP_UNROLL
   for (Word(&words)[4] : counters) reorder_second_pair<Math>(words);
+  // The quarters of a word have work in common for three rounds, which unrolling shows the
+  // compiler. After those, a loop keeps it from spilling several counters' registers.
+  constexpr int kUnrolled = Count > 1 ? 3 : kPhiloxRounds;
   MCDROP_UNROLL
-  for (int round = 0; round < kPhiloxRounds; ++round) {
-    const auto& key = round_key(seed, round);
-    MCDROP_UNROLL
-    for (Word(&words)[4] : counters) {
-      Word high0, low0, high2, low2;
-      Math::multiply(words[0], 0xD2511F53u, high0, low0);
-      Math::multiply(words[2], 0xCD9E8D57u, high2, low2);
-      words[0] = high2 ^ (words[1] ^ key.low);
-      words[1] = low2;
-      words[2] = high0 ^ (words[3] ^ key.high);
-      words[3] = low0;
-    }
-  }
+  for (int round = 0; round < kUnrolled; ++round)
+    philox_round<Math>(counters, round_key(seed, round));
+  MCDROP_UNROLL_BY(1)
+  for (int round = kUnrolled; round < kPhiloxRounds; ++round)
+    philox_round<Math>(counters, round_key(seed, round));
   MCDROP_UNROLL
   for (Word(&words)[4] : counters) reorder_second_pair<Math>(words);
 }

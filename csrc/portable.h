@@ -25,8 +25,10 @@
 #define MCDROP_UNROLL_BY(count)
 #elif defined(__clang__)
 #define MCDROP_UNROLL _Pragma("unroll")
+#define MCDROP_UNROLL_BY(count) MCDROP_PRAGMA(unroll count)
 #else
 #define MCDROP_UNROLL _Pragma("GCC unroll 32")
+#define MCDROP_UNROLL_BY(count) MCDROP_PRAGMA(GCC unroll count)
 #endif
 
 namespace mcdrop {

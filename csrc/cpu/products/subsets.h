@@ -137,21 +137,45 @@ MCDROP_INLINE void tabulate(const Floats* strip, int ring, const float* values, 
   }
 }
 
+// Adds to each sample's total the entry that it has chosen of each table. With `First`, the totals
+// start from the bias.
+template <int Vectors, int Tables, bool First>
+MCDROP_INLINE void look_up(const Floats* tables, const uint32_t* chosen, Range samples,
+                           const Floats* bias, Floats* total) {
+  for (int sample = samples.first; sample < samples.last; ++sample, total += Vectors) {
+    const uint32_t bits = chosen[sample];
+    Floats sums[Vectors];
+    MCDROP_UNROLL
+    for (int table = 0; table < Tables; ++table) {
+      const Floats* entry =
+          tables + (bits >> (table * kSubsetUnits)) % kTableEntries * kWordVectors;
+      MCDROP_UNROLL
+      for (int i = 0; i < Vectors; ++i) {
+        const Floats sum = entry[table * kTableVectors + i];
+        sums[i] = table == 0 ? sum : sums[i] + sum;
+      }
+    }
+    MCDROP_UNROLL
+    for (int i = 0; i < Vectors; ++i) total[i] = (First ? bias[i] : total[i]) + sums[i];
+  }
+}
+
 // The strip is packed this many inputs at a time, so that its rows are used while they are in L2.
 constexpr int kStripUnits = 256;
 
 // Adds the point's words of ranks whose last unit is among the inputs just packed.
 template <int Vectors>
 __attribute__((noinline)) void subset_sums(const SubsetsWorkspace& space, int point, Range samples,
-                                           int packed, int ring, int& rank, Floats* totals,
-                                           Lookahead& lookahead) {
+                                           int packed, int ring, int& rank, const Floats* bias,
+                                           Floats* totals, Lookahead& lookahead) {
   const float* values = space.values_of(point);
   const int* order = space.order + int64_t(point) * space.width;
   const Floats* strip = space.strip;
   Floats* tables = space.tables;
   const int count = space.live_count[point];
   for (; rank < count && order[least(rank + kWordUnits, count) - 1] < packed; rank += kWordUnits) {
-    for (int table = 0; table < kTables; ++table) {
+    const int pairs = least(kTables / 2, ceil_div(count - rank, 2 * kSubsetUnits));  // of tables
+    for (int table = 0; table < 2 * pairs; ++table) {
       lookahead.step();
       tabulate<Vectors>(strip, ring, values, order + rank + table * kSubsetUnits,
                         tables + table * kTableVectors);
@@ -165,23 +189,10 @@ __attribute__((noinline)) void subset_sums(const SubsetsWorkspace& space, int po
     const float* next_values = values + order[rank + kWordUnits - 1];
     for (int line = 0; line < 2; ++line) __builtin_prefetch(order + rank + kWordUnits + 16 * line);
     for (int line = 1; line < 5; ++line) __builtin_prefetch(next_values + 16 * line);
-    Floats* total = totals;
-    for (int sample = samples.first; sample < samples.last; ++sample, total += Vectors) {
-      const uint32_t bits = chosen[sample];
-      Floats sums[Vectors];
-      MCDROP_UNROLL
-      for (int table = 0; table < kTables; ++table) {
-        const Floats* entry =
-            tables + (bits >> (table * kSubsetUnits)) % kTableEntries * kWordVectors;
-        MCDROP_UNROLL
-        for (int i = 0; i < Vectors; ++i) {
-          const Floats sum = entry[table * kTableVectors + i];
-          sums[i] = table == 0 ? sum : sums[i] + sum;
-        }
-      }
-      MCDROP_UNROLL
-      for (int i = 0; i < Vectors; ++i) total[i] += sums[i];
-    }
+    with_constant<kTables / 2>(pairs, [&](auto constant) __attribute__((always_inline)) {
+      rank == 0 ? look_up<Vectors, 2 * constant, true>(tables, chosen, samples, bias, totals)
+                : look_up<Vectors, 2 * constant, false>(tables, chosen, samples, bias, totals);
+    });
   }
 }
 
@@ -209,10 +220,12 @@ void subsets_part(const Part& part, const SubsetsWorkspace& space) {
       Lookahead lookahead(part, packed, steps, kStripUnits);
       Floats* totals = worker.own.totals;
       worker.each_point(part.instances, [&](int point, Range samples) {
-        for (int i = 0; first == 0 && i < samples.size(); ++i) {
-          poisoned_bias<vectors>(part, space, point, totals + i * vectors);
+        Floats bias[vectors];
+        poisoned_bias<vectors>(part, space, point, bias);
+        if (first == 0 && space.live_count[point] == 0) {
+          for (int i = 0; i < samples.size() * vectors; ++i) totals[i] = bias[i % vectors];
         }
-        subset_sums<vectors>(space, point, samples, packed, ring, next_rank[point], totals,
+        subset_sums<vectors>(space, point, samples, packed, ring, next_rank[point], bias, totals,
                              lookahead);
         totals += samples.size() * vectors;
       });
@@ -225,7 +238,7 @@ float subsets_cost(const Demand& demand) {
   constexpr float kLookups = kLanes == 16 ? 7.5f : 4.8f;  // in the tables of one word of ranks
   const float inputs = float(demand.layer.inputs),
               vectors = float(ceil_div(demand.layer.outputs, kLanes));
-  const float words = demand.live * inputs / kWordUnits + 0.5f;
+  const float words = demand.live * inputs / kWordUnits + 0.3f;
   const float per_word = vectors * (kLookups + 140.0f / demand.samples) + 3;
   return sharing_cost(demand) + words * per_word + 2.0f * vectors +
          inputs * (1.0f / kLanes + 2.0f / demand.samples);
