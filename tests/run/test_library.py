@@ -125,7 +125,7 @@ def test_a_rate_of_zero_gives_the_plain_pass(device):
 
 def test_convolutions_and_a_recorded_module(device):
     pointwise = nn.Sequential(nn.Conv2d(6, 9, 1), nn.ReLU(), nn.Dropout(0.3), nn.Conv2d(9, 4, 1))
-    custom = Custom(lambda self, x: self.b(self.drop(self.a(x).relu())).square())
+    custom = Custom(lambda self, x: self.b(self.drop(self.a(x).relu()))[None])
     for module, shape, axis in ((pointwise, (2, 6, 3, 5), -3), (custom, (3, 8), -1)):
         head = FusedMCHead(module.to(device).eval(), output="identity")
         x = torch.randn(shape, device=device)

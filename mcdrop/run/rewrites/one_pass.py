@@ -29,8 +29,17 @@ def _is_spent(x: Value) -> bool:
     return x.is_sampled and is_fresh and x.only_user is not None
 
 
+def _with_last(x: Tensor, axis: int) -> Tensor:
+    """With that axis last in memory."""
+    return x.movedim(axis, -1).contiguous().movedim(-1, axis)
+
+
 def steps_in_one_pass(draft: Draft) -> None:
     for node in draft.sampled_nodes() if draft.has_kernels else ():
         chain = node.operation
         if isinstance(chain, Chain) and has_only_steps(chain):
+            axis, shape = chain.layout.unit_axis, node.result.shape
+            for x in {x for x in node.inputs if x and not x.is_sampled and x.shape == shape}:
+                if axis != -1:  # or the kernel would copy it for each chunk
+                    draft.rewire(node, x, draft.call(_with_last, x, axis))
             node.operation = Steps(chain, _is_spent(node.inputs[0]))
