@@ -205,12 +205,15 @@ class Draft:
                 ordered.append(stack.pop()[0])
         return ordered[:-1]
 
-    def sampled_nodes(self, backwards: bool = False) -> Iterator[DraftNode]:
+    def each_node(self, backwards: bool = False) -> Iterator[DraftNode]:
         """For a rewrite to go through. It skips those that have been replaced in the meantime."""
         for node in self.nodes()[:: -1 if backwards else 1]:
-            if node.result.is_sampled and any(result.users for result in node.results):
+            if any(result.users for result in node.results):
                 self._owner = node.owner
                 yield node
+
+    def sampled_nodes(self, backwards: bool = False) -> Iterator[DraftNode]:
+        return (node for node in self.each_node(backwards) if node.result.is_sampled)
 
     def graph(self) -> Graph:
         numbers: dict[Any, Any] = {None: None} | {x: ~i for i, x in enumerate(self.constants)}

@@ -5,6 +5,7 @@ not been tuned on a GPU, or on a processor with instructions for bfloat16.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -238,7 +239,7 @@ def route_on_cpu(prefix: Work, work: Work, library_rate: int) -> str:
 
 # Cycles on AVX2. The fused kernel transposes its ends, and its products trail torch's a little.
 END_CYCLES_PER_VALUE, FUSED_LAG_PER_MULTIPLY_ADD = 1.2, 0.004
-# Torch makes a call and a pass over memory for each step, and so does a chain for itself.
+# Beside torch's products, the steps between two of them take a call and a pass over memory.
 PASS_CYCLES_PER_VALUE, OPERATION_CYCLES = 1.0, 30_000
 # The share of a product that the kernel skips after a ReLU, net of the cost of skipping.
 RELU_SAVING_PER_MULTIPLY_ADD = 0.02
@@ -247,14 +248,16 @@ RELU_SAVING_PER_MULTIPLY_ADD = 0.02
 def prefers_kernel(
     chain: Chain, widths: Sequence[int], instances: int, dtype: torch.dtype, device: torch.device
 ) -> bool:
-    """Whether a run of steps inside a graph is faster as a chain than as torch's own operations.
+    """Whether a run of steps inside a graph is faster as a chain than around torch's own products.
 
     `widths` are those of `Chain.widths`, and `instances` those of one call of the chain.
     """
     names = [step.name for step in chain.steps]
-    passes = [width for name, width in zip(names, widths) if name not in ("linear", "fork")]
+    steps = [(name, width) for name, width in zip(names, widths) if name != "fork"]
     if device.type != "cpu":  # there a chain may leave its products to torch, and merges the passes
-        return len(passes) > 1
+        return sum(name != "linear" for name, _ in steps) > 1
+    runs = itertools.groupby(steps, lambda step: step[0] == "linear")
+    passes = [next(run)[1] for is_linear, run in runs if not is_linear]
     if dtype is not torch.float32 and not (dtype is torch.bfloat16 and bfloat16_rate()):
         return True  # torch's products have no instructions for it
     saved = PASS_CYCLES_PER_VALUE * sum(passes) - END_CYCLES_PER_VALUE * (widths[0] + widths[-1])

@@ -4,7 +4,6 @@ The problems hold small multiples of powers of two, so their products are exact 
 in TF32, and one tight tolerance serves them all.
 """
 
-import itertools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -23,6 +22,7 @@ from .fused import FusedJob
 from .job import Job
 from .library import LibraryJob
 from .replay import chain_in_torch
+from .steps import StepsJob
 
 CHECKED_DEVICES = {"cuda"}
 PRECISIONS = {name: dtype for dtype, name in native.DTYPES.items()} | {"TF32": torch.float32}
@@ -31,6 +31,7 @@ ROWS, SEED = 3, 0x1E3779B97F4A7C15
 REQUEST = moments.Request(40, 2.0, False)
 FIRST, SECOND = Step("dropout", 0.5, 0), Step("dropout", 0.5, 1)
 TWO_LAYERS = (FIRST, Step("linear"), Step("relu"), SECOND, Step("linear"))
+RESIDUAL = (FIRST, Step("add"), Step("fork"), Step("linear"), Step("relu"), SECOND, Step("join"))
 # A product would have to wait for cuBLAS to load, and is not ours to check.
 NO_PRODUCT = (FIRST, Step("maxout", 2), Step("relu"), SECOND)
 
@@ -43,6 +44,8 @@ class Problem(NamedTuple):
     widths: tuple[int, ...]
     """Of the input, and after each weight layer."""
     output: str
+    sampled: tuple[int, ...] = ()
+    """As in a chain. Such a problem gives its draws."""
 
 
 PROBLEMS = [
@@ -50,6 +53,9 @@ PROBLEMS = [
     Problem("larger narrow kernel", FusedJob, TWO_LAYERS, (13, 100, 5), "sigmoid"),
     Problem("wide kernel", FusedJob, TWO_LAYERS, (200, 270, 5), "softmax"),
     Problem("steps and moments kernels", LibraryJob, NO_PRODUCT, (74,), "softmax"),
+    Problem("narrow kernel with residuals", FusedJob, RESIDUAL, (40, 40), "identity", (0, 1)),
+    Problem("wide kernel with residuals", FusedJob, RESIDUAL, (136, 136), "identity", (0, 1)),
+    Problem("steps kernel with adds", StepsJob, RESIDUAL[:2], (74,), "identity", (0, 1)),
 ]
 
 _verdicts: dict[torch.device, str] = {}
@@ -67,23 +73,29 @@ def _operands(problem: Problem) -> list[Tensor]:
     def draw(unit: float, *shape: int) -> Tensor:
         return unit * torch.randint(-1, 2, shape, generator=generator, dtype=torch.float64)
 
-    operands = [draw(1, ROWS, problem.widths[0])]
-    for inputs, outputs in itertools.pairwise(problem.widths):
-        operands += [draw(1 / 8, outputs, inputs), draw(1 / 4, outputs)]
+    width, *later = problem.widths
+    shape = (*[REQUEST.samples] * bool(problem.sampled), ROWS, width)
+    operands = [draw(1, *shape)]
+    for step in problem.steps:
+        if step.name == "add":
+            operands.append(draw(1, *shape))
+        elif step.name == "linear":
+            operands += [draw(1 / 8, later[0], width), draw(1 / 4, later[0])]
+            width, *later = later
     return operands
 
 
 def _mismatches(problem: Problem, device: torch.device) -> Iterator[str]:
-    chain, meaning = Chain(problem.steps, Layout()), Meaning(problem.output)
-    operands = _operands(problem)
+    chain, meaning = Chain(problem.steps, Layout(), problem.sampled), Meaning(problem.output)
+    operands, request = _operands(problem), REQUEST._replace(draws=bool(problem.sampled))
     by_rule = _masks(torch.device("cpu"))._replace(by_rule=True)
-    draws = meaning.to_sample(chain_in_torch(chain, operands, by_rule, range(REQUEST.samples)))
-    expected = torch.cat([x.flatten() for x in moments.summarise([[draws]], [meaning], REQUEST)[0]])
+    draws = meaning.to_sample(chain_in_torch(chain, operands, by_rule, range(request.samples)))
+    expected = torch.cat([x.flatten() for x in moments.summarise([[draws]], [meaning], request)[0]])
     for name, dtype in PRECISIONS.items():
         own = [operand.to(device, dtype) for operand in operands]
         descriptions: list[Any] = [describe(operand) for operand in own]
         job = problem.job(
-            chain, problem.output, REQUEST, False, *descriptions, allow_tf32=name == "TF32"
+            chain, problem.output, request, False, *descriptions, allow_tf32=name == "TF32"
         )
         results = job.run(own[0], own[1:], _masks(device))
         error = (torch.cat([x.cpu().flatten() for x in results]) - expected).abs().max().item()
@@ -92,10 +104,11 @@ def _mismatches(problem: Problem, device: torch.device) -> Iterator[str]:
 
 
 def _mask_mismatches(device: torch.device) -> Iterator[str]:
-    sizes = 2, 5 / 16, range(3, 9), (ROWS, 70), Layout()
-    expected = _masks(torch.device("cpu"))._replace(by_rule=True).keep(*sizes)
-    if not torch.equal(_masks(device).keep(*sizes).cpu(), expected):
-        yield "other masks than PyTorch's"
+    for layout in (Layout(), Layout(unit_axis=-2)):  # which are drawn as booleans, and as words
+        sizes = 2, 5 / 16, range(3, 9), (ROWS, 70, 35), layout
+        expected = _masks(torch.device("cpu"))._replace(by_rule=True).keep(*sizes)
+        if not torch.equal(_masks(device).keep(*sizes).cpu(), expected):
+            yield "other masks than PyTorch's"
 
 
 def fault_of(device: torch.device) -> str:

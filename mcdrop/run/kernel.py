@@ -15,6 +15,7 @@ from . import costs, first_use
 from .fused import FusedAfterPrefix, FusedJob
 from .job import Job as Job
 from .library import LibraryJob
+from .steps import steps_job
 
 ROUTES = ("fused", "library")
 
@@ -105,3 +106,18 @@ def chain_in_kernel(chain: Chain, operands: Sequence[Any], masks: Masks, samples
     """Those samples of the chain's output, with the units last in memory."""
     job = job_for(chain, "identity", Request(len(samples), 0, True), masks.shared, operands)
     return job.draws(operands[0], operands[1:], masks, samples.start)
+
+
+def steps_in_kernel(
+    chain: Chain, operands: Sequence[Any], masks: Masks, samples: range, in_place: bool = False
+) -> Tensor:
+    """What `chain_in_kernel` gives, and with the same obstacles.
+
+    `in_place` allows the result to be written over a sampled input, whose memory no other operand
+    may then share in another order.
+    """
+    descriptions = [None if operand is None else describe(operand) for operand in operands]
+    job = steps_job(chain, len(samples), masks.shared, *descriptions)
+    if job is None:
+        return chain_in_kernel(chain, operands, masks, samples)
+    return job.take(operands, masks, samples.start, in_place)

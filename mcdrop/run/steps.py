@@ -11,15 +11,15 @@ from ..core import private
 from ..core.masks import Masks, check_rows
 from ..core.moments import Request, cut
 from ..core.native import _native
-from ..graph.chain import Chain, Description, describe
-from . import kernel, stages
+from ..graph.chain import Chain, Description
+from . import stages
 from .job import Job
 
 _NEEDS_THE_CPU = ("layer_norm", "fork", "join")
 
 
 def has_only_steps(chain: Chain) -> bool:
-    """Whether `steps_in_kernel` takes it."""
+    """Whether `kernel.steps_in_kernel` takes it."""
     return not any(step.name in ("linear", "maxout") for step in chain.steps)
 
 
@@ -135,26 +135,12 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _job(
+def steps_job(
     chain: Chain, samples: int, shared_masks: bool, x: Description, *tensors: Description | None
 ) -> StepsJob | None:
+    """None where the device's kernel lacks one of the steps."""
     if not has_only_steps(chain):
         raise ValueError("the steps kernel takes no chain with a linear or a maxout")
     if x[2].type != "cpu" and any(step.name in _NEEDS_THE_CPU for step in chain.steps):
         return None
     return StepsJob(chain, "identity", Request(samples, 0, True), shared_masks, x, *tensors)
-
-
-def steps_in_kernel(
-    chain: Chain, operands: Sequence[Any], masks: Masks, samples: range, in_place: bool = False
-) -> Tensor:
-    """What `kernel.chain_in_kernel` gives, and with the same obstacles.
-
-    `in_place` allows the result to be written over a sampled input, whose memory no other operand
-    may then share in another order.
-    """
-    descriptions = [None if operand is None else describe(operand) for operand in operands]
-    job = _job(chain, len(samples), masks.shared, *descriptions)
-    if job is None:
-        return kernel.chain_in_kernel(chain, operands, masks, samples)
-    return job.take(operands, masks, samples.start, in_place)

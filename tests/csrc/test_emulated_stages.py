@@ -135,7 +135,7 @@ def test_no_races(emulate, case):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_steps_of_a_network(emulate, monkeypatch, dtype):
     emulate()
-    monkeypatch.setattr(steps, "_job", steps._job.__wrapped__)
+    monkeypatch.setattr(kernel, "steps_job", steps.steps_job.__wrapped__)
     masks = Masks(torch.tensor(5), 3)
     names = "batch_norm", "add", "relu", 0.3, "add*"
     for sampled, instances in ((False, 1000), (True, 1000), (True, 20), (False, 70)):
@@ -144,7 +144,7 @@ def test_the_steps_of_a_network(emulate, monkeypatch, dtype):
         before, x = list(operands), operands[0]
         # In place where it is sampled and in one tile; or else some channels of a wider tensor.
         x = channels_last(x if instances == 1000 else torch.cat([x, x], -3))[..., -37:, :, :]
-        got = steps.steps_in_kernel(chain, [x, *operands[1:]], masks, SAMPLES, in_place=True)
+        got = kernel.steps_in_kernel(chain, [x, *operands[1:]], masks, SAMPLES, in_place=True)
         assert_steps_accurate(got, chain, before, masks)
 
 

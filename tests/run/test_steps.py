@@ -11,8 +11,8 @@ from steps_cases import IMAGE, SAMPLES, StepsCase, assert_steps_accurate, channe
 from mcdrop import _native
 from mcdrop.core.layout import Layout
 from mcdrop.core.masks import Masks
-from mcdrop.run import stages, steps
-from mcdrop.run.steps import steps_in_kernel
+from mcdrop.run import kernel, stages, steps
+from mcdrop.run.kernel import steps_in_kernel
 
 EVERY_STEP = "batch_norm", "gelu", 0.1, "fork", "add*", "layer_norm", "add", 0.5, "join", "tanh"
 BLOCK = "batch_norm", "relu", "add*", 0.3
@@ -117,7 +117,7 @@ def test_an_input_may_be_its_own_addend(target):
 @pytest.mark.parametrize("instances", [7, 50])
 def test_a_large_job_is_cut_into_tiles(target, monkeypatch, instances):
     monkeypatch.setattr(stages, "SHARED_VALUES", 32 * instances)
-    monkeypatch.setattr(steps, "_job", steps._job.__wrapped__)
+    monkeypatch.setattr(kernel, "steps_job", steps.steps_job.__wrapped__)
     check(StepsCase((4, 5, 20), (*BLOCK, "add")), target)
     check(StepsCase((4, 5, 20), BLOCK, False), target)
 

@@ -14,7 +14,7 @@ from .pooling import pooling_in_kernel
 from .recurrent import recurrent_layers
 from .shares import convolutions_by_shares
 from .siblings import joined_siblings
-from .skipping import convolutions_in_kernel
+from .skipping import convolutions_in_kernel, pointwise_convolutions_in_kernel
 from .stacks import joined_steps
 from .upsampling import folded_upsampling
 from .views import fewer_views
@@ -41,4 +41,4 @@ WITHIN_A_TILE = (
     chains,
 )
 # For a graph that is more than one chain.
-FOR_CHUNKS = (pooling_in_kernel, steps_in_one_pass)
+FOR_CHUNKS = (pointwise_convolutions_in_kernel, pooling_in_kernel, steps_in_one_pass)

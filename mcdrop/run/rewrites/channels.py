@@ -35,17 +35,39 @@ def _commutes(node: DraftNode) -> bool:
     return name in functions.POOLS | {"relu", "leaky_relu", "interpolate"}
 
 
+def _keeps_zeros(node: DraftNode) -> bool:
+    is_activation = node.name in (
+        "elu",
+        "selu",
+        "celu",
+        "gelu",
+        "silu",
+        "mish",
+        "tanh",
+        "hardswish",
+        "relu6",
+    )
+    is_precise = node.result.dtype in (torch.float32, torch.float64)  # it is rounded twice more
+    return is_activation and is_precise and isinstance(node.operation, Along)
+
+
 def late_channel_masks(draft: Draft) -> None:
     """What comes before the mask instead then runs once, or leaves the mask less to multiply."""
     for node in draft.sampled_nodes():
         dropped = node.inputs[0] if node.inputs else None
-        if dropped is None or not (drop := channel_drop(dropped)) or not _commutes(node):
+        if dropped is None or not (drop := channel_drop(dropped)):
             continue
-        x, shape = dropped.maker.inputs[0], node.result.shape
-        if not x.is_sampled or (dropped.only_user and node.result.size <= x.size):
-            assert node.operation is not None
-            moved = draft.add(node.operation, [x], shape)
-            draft.replace(node.result, draft.add(drop, [moved], shape))
+        operation, x, shape = node.operation, dropped.maker.inputs[0], node.result.shape
+        gains = not x.is_sampled or (dropped.only_user and node.result.size <= x.size)
+        if operation and gains and _commutes(node):
+            moved = draft.add(operation, [x], shape)
+        elif operation and not x.is_sampled and _keeps_zeros(node):
+            # The mask has two values, so the activation is needed of just one multiple of x.
+            kept = draft.add(operation, [draft.call(torch.div, x, 1 - drop.rate)], shape)
+            moved = draft.call(torch.mul, kept, 1 - drop.rate)
+        else:
+            continue
+        draft.replace(node.result, draft.add(drop, [moved], shape))
 
 
 def channel_masks_as_products(draft: Draft) -> None:

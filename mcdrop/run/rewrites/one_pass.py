@@ -9,7 +9,8 @@ from torch import Tensor
 from ...graph.batched import Batched, Chunk
 from ...graph.chain import Chain
 from ...graph.draft import Draft, Value
-from ..steps import has_only_steps, steps_in_kernel
+from ..kernel import steps_in_kernel
+from ..steps import has_only_steps
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ..convolution import Convolver, phases_of
 from .channels import channel_drop
 from .convolution import Convolution
 
-# Torch's time for a multiply-add over the kernel's. It is ahead only on ordinary images: it copies
-# sequences to another format, and takes a small volume through a slow fallback.
+# Torch's time for a multiply-add over the kernel's. It is ahead only on images with many outputs:
+# it copies sequences to another format, and takes a small volume through a slow fallback.
 TORCH_TIME_ON_IMAGES, TORCH_TIME = 0.9, 1.2
 # In multiply-adds: torch's pass to apply a mask, for each value, and its start of a convolution.
 MASK_COST, START_COST = 20, 5e6
@@ -29,14 +29,19 @@ class SkippingConvolution(Batched):
 
     convolver: Convolver
     drop: Drop | None
-    label, has_weights, draws, is_fresh = "convolution kernel", True, True, True
-    channels_last = True
+    label, has_weights, is_fresh, channels_last = "convolution kernel", True, True, True
+
+    @property
+    def draws(self) -> bool:  # type: ignore[override]
+        return self.drop is not None
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
-        (x, packed), drop, count = operands, self.drop, len(chunk.samples)
+        (x, packed), drop = operands, self.drop
+        if drop is None and not sampled[0]:
+            return [self.convolver.run(x, packed, 1)[0]]
+        shape, count = x.shape[sampled[0] :], len(chunk.samples)
         if drop is None:
             return [self.convolver.run(x, packed, count)]
-        shape = x.shape[sampled[0] :]
         keep = chunk.masks.keep(drop.site, drop.rate, chunk.samples, shape[:2], drop.layout)
         if math.isfinite(x.sum()):
             return [self.convolver.run(x, packed, count, keep, 1 / (1 - drop.rate))]
@@ -60,22 +65,24 @@ def kernel_pays(draft: Draft, layer: Convolution) -> bool:
     work = 1 - drop.rate if drop else 1.0
     if drop and not x.maker.inputs[0].is_sampled:  # type: ignore[union-attr]
         work = min(work, work / taps + 1 / draft.samples)
-    is_on_images = len(layer.window) == 2 and not layer.transposed
+    is_on_images = len(layer.window) == 2 and not layer.transposed and layer.shape[1] > 8
     terms = x.shape[1] * taps * math.prod(layer.shape)
     spared = MASK_COST * x.size * bool(drop) + START_COST / min(
         draft.samples, moments.CHUNK_SAMPLES
     )
-    is_linear = taps == 1 and not drop  # which a chain takes
     theirs = TORCH_TIME_ON_IMAGES if is_on_images else TORCH_TIME
-    return not is_linear and work * terms < theirs * terms + spared
+    return work * terms < theirs * terms + spared
 
 
-def convolutions_in_kernel(draft: Draft) -> None:
-    for node in draft.sampled_nodes():
+def convolutions_in_kernel(draft: Draft, pointwise: bool = False) -> None:
+    """Without `pointwise`, it leaves the convolutions that a chain could take."""
+    for node in draft.each_node():
         layer = Convolution.of(node, or_transposed=True)
         if layer is None or not kernel_pays(draft, layer):
             continue
         drop = channel_drop(layer.input)
+        if math.prod(layer.window) == 1 and not (drop or pointwise):
+            continue
         x = layer.input.maker.inputs[0] if drop else layer.input  # type: ignore[union-attr]
         settings = zip(layer.shape[2:], layer.window, layer.stride, layer.padding, layer.dilation)
         axes = [phases_of(*own, layer.transposed) for own in settings]
@@ -86,3 +93,7 @@ def convolutions_in_kernel(draft: Draft) -> None:
         packed = draft.call(convolver.pack, weight, layer.bias, shape=shape)
         operation = SkippingConvolution(convolver, drop)
         draft.replace(node.result, draft.add(operation, [x, packed], layer.shape))
+
+
+def pointwise_convolutions_in_kernel(draft: Draft) -> None:
+    convolutions_in_kernel(draft, pointwise=True)

@@ -24,15 +24,16 @@ def layer(name, axes, *args, **kwargs):
 @each_rank
 def test_what_commutes_with_a_channel_mask_runs_once(axes):
     parts = [layer("MaxPool", axes, 2), nn.LeakyReLU(0.1), nn.Upsample(scale_factor=1.5)]
-    parts += [layer("ZeroPad", axes, 1), layer("AvgPool", axes, 2)]
+    parts += [nn.GELU(), nn.Tanh(), nn.ELU(0.5), nn.SELU(), nn.CELU(), nn.SiLU(), nn.Mish()]
+    parts += [nn.Hardswish(), nn.ReLU6(), layer("ZeroPad", axes, 1), layer("AvgPool", axes, 2)]
     module = nn.Sequential(layer("Dropout", axes, 0.4), *parts)
     assert names(rewritten(module, maps(axes), late_channel_masks)) == ["Drop"]
 
 
 @pytest.mark.parametrize(
     "after",
-    [nn.GELU(), nn.ConstantPad2d(1, 0.5), nn.GroupNorm(2, 6), Function(lambda _, x: x.mean(1))],
-    ids=["gelu", "padding with a constant", "norm", "mean of channels"],
+    [nn.Sigmoid(), nn.ConstantPad2d(1, 0.5), nn.GroupNorm(2, 6), Function(lambda _, x: x.mean(1))],
+    ids=["sigmoid", "padding with a constant", "norm", "mean of channels"],
 )
 def test_the_rest_stays_after_it(after):
     draft = rewritten(nn.Sequential(nn.Dropout2d(), after), maps(2), late_channel_masks)
