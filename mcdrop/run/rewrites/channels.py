@@ -36,7 +36,16 @@ def _commutes(node: DraftNode) -> bool:
 
 
 def _keeps_zeros(node: DraftNode) -> bool:
-    is_activation = node.name in (
+    # The result is rounded twice more, which 16 bits cannot afford.
+    if not isinstance(node.operation, Along) or node.result.dtype not in (
+        torch.float32,
+        torch.float64,
+    ):
+        return False
+    if node.name == "hardtanh":
+        given = node.read("input", min_val=-1, max_val=1)
+        return bool(given["min_val"] <= 0 <= given["max_val"])
+    return node.name in (
         "elu",
         "selu",
         "celu",
@@ -47,8 +56,6 @@ def _keeps_zeros(node: DraftNode) -> bool:
         "hardswish",
         "relu6",
     )
-    is_precise = node.result.dtype in (torch.float32, torch.float64)  # it is rounded twice more
-    return is_activation and is_precise and isinstance(node.operation, Along)
 
 
 def late_channel_masks(draft: Draft) -> None:

@@ -32,8 +32,13 @@ def test_what_commutes_with_a_channel_mask_runs_once(axes):
 
 @pytest.mark.parametrize(
     "after",
-    [nn.Sigmoid(), nn.ConstantPad2d(1, 0.5), nn.GroupNorm(2, 6), Function(lambda _, x: x.mean(1))],
-    ids=["sigmoid", "padding with a constant", "norm", "mean of channels"],
+    [
+        nn.Hardtanh(0.5, 1),
+        nn.ConstantPad2d(1, 0.5),
+        nn.GroupNorm(2, 6),
+        Function(lambda _, x: x.mean(1)),
+    ],
+    ids=["no zeros", "padding with a constant", "norm", "mean of channels"],
 )
 def test_the_rest_stays_after_it(after):
     draft = rewritten(nn.Sequential(nn.Dropout2d(), after), maps(2), late_channel_masks)
