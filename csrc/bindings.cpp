@@ -58,13 +58,13 @@ void run_released(Run run) {
 }
 
 void run_cpu(const Job& sizes, Addresses addresses, int64_t row_offset, int64_t first_sample,
-             int threads, int instruction_set, std::string_view product) {
+             int threads, int instruction_set, std::string_view product, Address row_indices) {
   const cpu::Kernel& kernel = cpu_kernel(instruction_set);
   const cpu::Options options{
       checked_threads(threads),
       product.empty() ? cpu::kCheapestProduct : index_of("product", product, kCpuProducts),
       is_interrupted};
-  const Job job = mcdrop::bind(sizes, addresses, row_offset, first_sample);
+  const Job job = mcdrop::bind(sizes, addresses, row_offset, first_sample, row_indices);
   run_released([&] { return kernel.run(job, options); });
 }
 
@@ -146,12 +146,12 @@ PYBIND11_MODULE(_native, module) {
           "output"_a, "samples"_a, "shared_masks"_a, "z"_a, "allow_tf32"_a = false,
           "sampled_input"_a = false);
   job.def("run_cpu", &run_cpu, "addresses"_a, "row_offset"_a, "first_sample"_a, "threads"_a,
-          "instruction_set"_a = 0, "product"_a = "");
+          "instruction_set"_a = 0, "product"_a = "", "row_indices"_a = 0);
   job.def("describe_cpu", &describe_cpu, "threads"_a);
 
   py::class_<MaskJob> masks(module, "MaskJob");
   masks.def(py::init(&make_mask_job), "rate"_a, "starts"_a, "site_stride"_a, "shape"_a,
-            "unpacked"_a, "seed"_a, "masks"_a);
+            "unpacked"_a, "seed"_a, "masks"_a, "row_indices"_a = 0);
   masks.def("run_cpu", &draw_masks_on_cpu, "threads"_a, without_gil);
 
   py::class_<Chunk> chunk(module, "Chunk");
@@ -168,7 +168,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Stage> stage(module, "Stage");
   stage.def(py::init(&make_stage), "job"_a, "addresses"_a, "bias"_a, "strides"_a, "tile"_a,
-            "row_offset"_a, "first_sample"_a, "samples_first"_a);
+            "row_offset"_a, "first_sample"_a, "samples_first"_a, "row_indices"_a = 0);
   stage.def("steps_cpu", &run_pass<Stage, &cpu::Passes::run_steps>, "threads"_a,
             "instruction_set"_a, without_gil);
   stage.def("moments_cpu", &run_moments_on_cpu, "threads"_a, "instruction_set"_a);
@@ -212,10 +212,11 @@ PYBIND11_MODULE(_native, module) {
   job.def(
       "plan_cuda",
       [](const Job& sizes, Addresses addresses, int64_t row_offset, int64_t first_sample,
-         int device) {
-        return cuda::Launch(mcdrop::bind(sizes, addresses, row_offset, first_sample), device);
+         int device, Address row_indices) {
+        return cuda::Launch(mcdrop::bind(sizes, addresses, row_offset, first_sample, row_indices),
+                            device);
       },
-      "addresses"_a, "row_offset"_a, "first_sample"_a, "device"_a);
+      "addresses"_a, "row_offset"_a, "first_sample"_a, "device"_a, "row_indices"_a = 0);
   masks.def("run_cuda", &cuda::draw_masks, "device"_a, "stream"_a, without_gil);
   module.def("moment_workspace_bytes", &cuda::moment_workspace_bytes, "instances"_a, "width"_a);
   stage.def("steps_cuda", &cuda::launch_steps, "device"_a, "stream"_a, without_gil);

@@ -166,11 +166,13 @@ struct Job {
   bool allow_tf32;       // whether CUDA may round the factors of float32 products to eleven bits
   float margin;          // z / sqrt(samples)
   const uint64_t* seed;  // on the job's device, so that a replayed graph sees a new one
+  const uint32_t* row_indices;  // on that device too: see row_in_batch
   Results results;
 
   MCDROP_INLINE Identity<uint32_t> identity(int64_t point, int sample) const {
     const uint32_t row = positions == 1 ? uint32_t(point) : uint32_t(point) / uint32_t(positions);
-    return {uint32_t(sample) + sample_offset, shared_masks ? 0 : row + row_offset,
+    return {uint32_t(sample) + sample_offset,
+            shared_masks ? 0 : row_in_batch(row_indices, row) + row_offset,
             uint32_t(point) - row * uint32_t(positions)};
   }
 

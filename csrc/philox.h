@@ -168,6 +168,21 @@ MCDROP_INLINE uint32_t unit_bits(int width, int word) {
   return units >= kWordUnits ? ~0u : (1u << units) - 1;
 }
 
+// The index that `row` has in the whole batch, where a job takes only the rows at `indices`.
+// Null means that it takes them all.
+template <class Word>
+MCDROP_INLINE Word row_in_batch(const uint32_t* indices, Word row) {
+  if (!indices) return row;
+  if constexpr (sizeof(Word) == sizeof(uint32_t)) {
+    return indices[row];
+  } else {
+    for (int lane = 0; lane < int(sizeof(Word) / sizeof(uint32_t)); ++lane) {
+      row[lane] = indices[row[lane]];
+    }
+    return row;
+  }
+}
+
 // A request for masks alone, as [sample][site][row][position][word or unit].
 struct MaskJob {
   Site site;             // the first
@@ -177,6 +192,7 @@ struct MaskJob {
   bool unpacked;  // whether `masks` has a byte for each unit, and not a word for 32
   const uint64_t* seed;
   void* masks;
+  const uint32_t* row_indices;  // see row_in_batch
 
   MCDROP_INLINE int64_t words() const { return ceil_div<int64_t>(width, kWordUnits); }
   MCDROP_INLINE int64_t count() const { return samples * sites * rows * positions * words(); }
@@ -186,8 +202,8 @@ struct MaskJob {
   template <class Word>
   MCDROP_INLINE Counter<Word> counter(Word sample, Word own_site, Word row, Word position,
                                       Word word) const {
-    return {position * uint32_t(words()) + word, sample + first_sample, row + first_row,
-            own_site * site_stride + site.index};
+    return {position * uint32_t(words()) + word, sample + first_sample,
+            row_in_batch(row_indices, row) + first_row, own_site * site_stride + site.index};
   }
 
   // The bits of a word that stand for units.

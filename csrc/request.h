@@ -145,11 +145,12 @@ inline Job make_job(std::string_view dtype, int64_t inputs, const std::vector<St
 // an add its values. The results are the six fields of a prediction (the first four for identity),
 // or the draws alone.
 inline Job bind(Job job, const std::vector<Address>& addresses, int64_t row_offset,
-                int64_t first_sample) {
+                int64_t first_sample, Address row_indices = 0) {
   require_within("row_offset", row_offset, 0, kCounterValues - job.points / job.positions);
   require_within("the first sample", first_sample, 0, kMaxSamples);
   job.row_offset = uint32_t(row_offset);
   job.sample_offset = uint32_t(first_sample);
+  job.row_indices = reinterpret_cast<const uint32_t*>(row_indices);
   size_t taken = 0;
   const auto take = [&](auto*&... targets) {
     require_within("the number of addresses", addresses.size(), taken + sizeof...(targets), 1000);
@@ -187,7 +188,7 @@ inline Job bind(Job job, const std::vector<Address>& addresses, int64_t row_offs
 // row, and of units.
 inline MaskJob make_mask_job(double rate, std::array<int64_t, 3> starts, int64_t site_stride,
                              std::array<int64_t, 5> shape, bool unpacked, Address seed,
-                             Address masks) {
+                             Address masks, Address row_indices = 0) {
   const auto [first_sample, first_site, first_row] = starts;
   const auto [samples, sites, rows, positions, width] = shape;
   require_within("samples", samples, 1, kMaxSamples);
@@ -212,7 +213,8 @@ inline MaskJob make_mask_job(double rate, std::array<int64_t, 3> starts, int64_t
           width,
           unpacked,
           reinterpret_cast<const uint64_t*>(seed),
-          reinterpret_cast<void*>(masks)};
+          reinterpret_cast<void*>(masks),
+          reinterpret_cast<const uint32_t*>(row_indices)};
 }
 
 }  // namespace mcdrop

@@ -11,11 +11,11 @@ namespace mcdrop {
 // The fields of a Tile, in order.
 using TileRequest = std::array<int64_t, 4>;
 
-// `addresses`, `row_offset` and `first_sample` are those of `bind`. `strides` are the fields of
-// a Strides.
+// `addresses`, `row_offset`, `first_sample` and `row_indices` are those of `bind`. `strides` are
+// the fields of a Strides.
 inline Stage make_stage(const Job& sizes, const std::vector<Address>& addresses, Address bias,
                         std::array<int64_t, 2> strides, TileRequest tile, int64_t row_offset,
-                        int64_t first_sample, bool samples_first) {
+                        int64_t first_sample, bool samples_first, Address row_indices = 0) {
   const auto [first_point, points, first_own_sample, samples] = tile;
   for (int i = 0; i < sizes.chain.layer_count; ++i) {
     if (sizes.chain.layers[i].kind == LayerKind::normalise) continue;
@@ -30,7 +30,7 @@ inline Stage make_stage(const Job& sizes, const std::vector<Address>& addresses,
                  kMaxStageValues / round_up(sizes.chain.inputs, kWordUnits));
   if (samples_first && samples > 1)
     require_within("a tile's points", points, sizes.points, sizes.points);
-  return {mcdrop::bind(sizes, addresses, row_offset, first_sample),
+  return {mcdrop::bind(sizes, addresses, row_offset, first_sample, row_indices),
           {first_point, int(points), int(first_own_sample), int(samples)},
           reinterpret_cast<const void*>(bias),
           {strides[0], strides[1]},

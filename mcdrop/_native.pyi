@@ -57,10 +57,16 @@ class Job:
         threads: int,
         instruction_set: int = 0,
         product: str = "",
+        row_indices: int = 0,
     ) -> None: ...
     def describe_cpu(self, threads: int) -> str: ...
     def plan_cuda(
-        self, addresses: Sequence[int], row_offset: int, first_sample: int, device: int
+        self,
+        addresses: Sequence[int],
+        row_offset: int,
+        first_sample: int,
+        device: int,
+        row_indices: int = 0,
     ) -> CudaLaunch: ...
 
 class Stage:
@@ -74,6 +80,7 @@ class Stage:
         row_offset: int,
         first_sample: int,
         samples_first: bool,
+        row_indices: int = 0,
     ) -> None: ...
     def steps_cpu(self, threads: int, instruction_set: int) -> None: ...
     def moments_cpu(self, threads: int, instruction_set: int) -> None: ...
@@ -118,6 +125,7 @@ class MaskJob:
         unpacked: bool,
         seed: int,
         masks: int,
+        row_indices: int = 0,
     ) -> None: ...
     def run_cpu(self, threads: int) -> None: ...
     def run_cuda(self, device: int, stream: int) -> None: ...

@@ -57,6 +57,8 @@ def run_program(command, job, operands, masks, arguments, misaligned=False):
     words += [misalignment, len(tensors), len(results), len(steps)]
     words += [word for step in steps for word in step]
     files = {"seed": masks.seed}
+    if masks.row_indices is not None:
+        files["row_indices"] = masks.row_indices
     for name, group in (("tensor", tensors), ("result", results)):
         files |= {f"{name}{i}": tensor for i, tensor in enumerate(group) if tensor is not None}
 

@@ -59,7 +59,7 @@ class Loop(NamedTuple):
                 source.samples = samples[index:]
                 for number, generator in enumerate(used):
                     row = 0 if masks.shared else masks.row_offset
-                    generator.seed(masks.seed_for(-1 - number, sample, row))
+                    generator.seed(masks.seed_for(-1 - number, masks.first_sample + sample, row))
                 try:
                     with as_in(self.autocast):
                         output = call.run(new_mode, self.is_on).output
@@ -86,7 +86,7 @@ class Loop(NamedTuple):
                     chunk = []
 
         first_use.check_for_masks(masks.seed.device)
-        constant = dict(self.must_vary)
+        constant = dict(() if masks.first_sample else self.must_vary)
         with torch.set_grad_enabled(self.grad_enabled):
             results = moments.summarise(chunks(), self.meanings, request)
         for message in constant.values():

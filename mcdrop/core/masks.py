@@ -46,13 +46,19 @@ def philox(counter: Sequence[Tensor], key: Tensor) -> list[Tensor]:
 
 
 def words_by_rule(
-    seed: Tensor, site: int, rate: float, starts: list[int], shape: list[int]
+    seed: Tensor,
+    site: int,
+    rate: float,
+    starts: list[int],
+    shape: list[int],
+    row_indices: Tensor | None = None,
 ) -> Tensor:
     """Mask words, `[samples, rows, words in a row]`, from the sample and the row in `starts`."""
     sample, row, index = (
         torch.arange(start, start + size, device=seed.device)
         for start, size in zip([*starts, 0], shape)
     )
+    row = row if row_indices is None else row_indices.long() + starts[1]
     # From the last bit up, `kept` says whether the draw's tail is at least the threshold's.
     bound, kept = threshold(rate), index.new_full(shape, _LOW)
     for quarter in (3, 2, 1, 0):
@@ -73,6 +79,10 @@ def _unpacked(words: Tensor, axis: int, width: int) -> Tensor:
     return bits.bool().flatten(axis - 1, axis).narrow(axis, 0, width)
 
 
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def _empty_masks(
     seed: Tensor, rate: float, starts: list[int], stride: int, shape: list[int], unpacked: bool
 ) -> Tensor:
@@ -82,13 +92,20 @@ def _empty_masks(
 
 
 def _masks_by_rule(
-    seed: Tensor, rate: float, starts: list[int], stride: int, shape: list[int], unpacked: bool
+    seed: Tensor,
+    rate: float,
+    starts: list[int],
+    stride: int,
+    shape: list[int],
+    unpacked: bool,
+    row_indices: Tensor | None = None,
 ) -> Tensor:
     (sample, site, row), (samples, sites, rows, positions, width) = starts, shape
     count = -(-width // WORD_UNITS)
     sizes = [samples, rows, positions * count]
     each = [
-        words_by_rule(seed, site + i * stride, rate, [sample, row], sizes) for i in range(sites)
+        words_by_rule(seed, site + i * stride, rate, [sample, row], sizes, row_indices)
+        for i in range(sites)
     ]
     words = torch.stack(each, 1) if each else seed.new_empty(0, dtype=torch.int32)
     words = words.view(*shape[:4], count)
@@ -96,7 +113,13 @@ def _masks_by_rule(
 
 
 def _masks(
-    seed: Tensor, rate: float, starts: list[int], stride: int, shape: list[int], unpacked: bool
+    seed: Tensor,
+    rate: float,
+    starts: list[int],
+    stride: int,
+    shape: list[int],
+    unpacked: bool,
+    row_indices: Tensor | None = None,
 ) -> Tensor:
     """Of `shape`, which is `[samples, sites, rows, positions, units]`.
 
@@ -105,9 +128,10 @@ def _masks(
     """
     device = seed.device
     if device_obstacle(device) or 0 in shape:
-        return _masks_by_rule(seed, rate, starts, stride, shape, unpacked)
+        return _masks_by_rule(seed, rate, starts, stride, shape, unpacked, row_indices)
     masks = _empty_masks(seed, rate, starts, stride, shape, unpacked)
-    job = _native.MaskJob(rate, starts, stride, shape, unpacked, seed.data_ptr(), masks.data_ptr())
+    addresses = seed.data_ptr(), masks.data_ptr(), _address(row_indices)
+    job = _native.MaskJob(rate, starts, stride, shape, unpacked, *addresses)
     if seed.is_cpu:
         job.run_cpu(torch.get_num_threads())
     else:
@@ -141,9 +165,33 @@ class Masks(NamedTuple):
     shared: bool = False
     by_rule: bool = False
     """Draws masks in PyTorch even where a kernel could."""
+    first_sample: int = 0
+    """The number in the mask rule of what a route calls sample 0."""
+    row_indices: Tensor | None = None
+    """If a route takes only some rows of a batch, their indices in it, to which `row_offset` adds.
+
+    They are contiguous int32, on the seed's device, with one for each row that the route takes.
+    """
 
     def on(self, device: torch.device) -> "Masks":
-        return self if self.seed.device == device else self._replace(seed=self.seed.to(device))
+        if self.seed.device == device:
+            return self
+        indices = None if self.row_indices is None else self.row_indices.to(device)
+        return self._replace(seed=self.seed.to(device), row_indices=indices)
+
+    def of_rows(self, rows: range) -> "Masks":
+        """For a route that takes only those."""
+        if self.row_indices is None:
+            return self._replace(row_offset=self.row_offset + rows.start)
+        return self._replace(row_indices=self.row_indices[rows.start : rows.stop])
+
+    def indices_address(self, rows: int) -> int:
+        """Of `row_indices`, for a kernel that reads so many. Zero if there are none."""
+        if self.row_indices is None:
+            return 0
+        if len(self.row_indices) != rows:
+            raise ValueError(f"there are {len(self.row_indices)} row indices for {rows} rows")
+        return self.row_indices.data_ptr()
 
     def _rows(self, layout: Layout, rows: int) -> tuple[int, int]:
         """The first row that needs draws of its own, and how many do."""
@@ -191,9 +239,12 @@ class Masks(NamedTuple):
         rows, positions, width, is_in_order = geometry(layout, tuple(shape))
         first_row, own_rows = self._rows(layout, rows)
         draw = _masks_by_rule if self.by_rule else _masks if is_plain else torch.ops.mcdrop.masks
-        starts, unpacked = [samples.start, sites.start, first_row], is_in_order and not select
+        starts = [self.first_sample + samples.start, sites.start, first_row]
+        unpacked = is_in_order and not select
         sizes = [len(samples), len(sites), own_rows, positions, width]
-        masks: Tensor = draw(self.seed, rate, starts, sites.step, sizes, unpacked)
+        is_indexed = layout.has_examples and not self.shared and self.indices_address(rows)
+        indices = [self.row_indices] if is_indexed else []
+        masks: Tensor = draw(self.seed, rate, starts, sites.step, sizes, unpacked, *indices)
         if own_rows != rows:
             masks = masks.expand(-1, -1, rows, -1, -1)
         if not unpacked:
@@ -216,11 +267,13 @@ class Masks(NamedTuple):
         """Standard normal or uniform draws, `[len(samples), *like.shape]`."""
         rows, positions, width = layout.sizes(like.shape)
         first_row, own_rows = self._rows(layout, rows)
+        assert self.row_indices is None, "a row's noise depends on the rows before it"
+        first = self.first_sample
         generator, draw = torch.Generator(like.device), torch.randn if normal else torch.rand
         options = {"dtype": torch.float32, "device": like.device}
         draws = [
             draw(own_rows, positions, width, generator=generator.manual_seed(seed), **options)  # type: ignore[call-overload]
-            for seed in (self.seed_for(site, sample, first_row) for sample in samples)
+            for seed in (self.seed_for(site, first + sample, first_row) for sample in samples)
         ]
         values = layout.join(torch.stack(draws).expand(-1, rows, -1, -1), like.shape)
         values = values.reshape(len(samples), *like.shape).to(like.dtype).contiguous()

@@ -46,7 +46,7 @@ def attend(
         bias=addresses.read(bias, *batch, queries, keys),
         value=addresses.read(value, *batch, keys, value_width),
         output=addresses.written(output, *output.shape),
-        places=addresses.read(dropout.places, *batch, queries, 2, dtype=torch.int32),
+        places=addresses.read(dropout.places_in_batch(), *batch, queries, 2, dtype=torch.int32),
         dropout=dropout.native(),
     )
     job.run_cpu(torch.get_num_threads(), instruction_set)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.masks import Masks
 from ..core.native import _native, stream_of
 from ..graph.chain import Chain, Description
-from .job import Job, addresses_of
+from .job import Job, addresses_of, row_indices_for
 from .stages import Call, Stages
 
 
@@ -30,14 +30,16 @@ class FusedJob(Job):
     ) -> None:
         x = operands[0]
         addresses = addresses_of((masks.seed, *operands, *results))
+        offset, first_sample = masks.row_offset, masks.first_sample + first_sample
+        indices = row_indices_for(self.sizes, masks)
         if x.is_cpu:
             threads = torch.get_num_threads()
             self._native.run_cpu(
-                addresses, masks.row_offset, first_sample, threads, instruction_set
+                addresses, offset, first_sample, threads, instruction_set, "", indices
             )
             return
         device = x.device
-        launch = self._native.plan_cuda(addresses, masks.row_offset, first_sample, device.index)
+        launch = self._native.plan_cuda(addresses, offset, first_sample, device.index, indices)
         size = launch.workspace_bytes
         workspace = x.new_empty(size, dtype=torch.uint8) if size else None
         launch.run(0 if workspace is None else workspace.data_ptr(), stream_of(device))

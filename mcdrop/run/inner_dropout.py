@@ -32,6 +32,13 @@ class Dropout(NamedTuple):
     masks: Masks
     first_sample: int
 
+    def places_in_batch(self) -> Tensor:
+        """`places`, with each row's index in the whole batch."""
+        if self.masks.row_indices is None or not self.drop.layout.has_examples:
+            return self.places
+        rows, positions = self.places.unbind(-1)
+        return torch.stack([self.masks.row_indices[rows], positions], -1)
+
     def native(self) -> _native.Dropout:
         drop, places, masks, first_sample = self
         if not can_draw(drop):
@@ -41,5 +48,10 @@ class Dropout(NamedTuple):
         if row_offset:
             check_rows(row_offset, int(places[..., 0].max()) + 1)
         return _native.Dropout(
-            drop.site, drop.rate, int(masks.seed), first_sample, row_offset, is_shared
+            drop.site,
+            drop.rate,
+            int(masks.seed),
+            masks.first_sample + first_sample,
+            row_offset,
+            is_shared,
         )

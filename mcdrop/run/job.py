@@ -19,6 +19,14 @@ def addresses_of(tensors: Tensors) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
+def row_indices_for(sizes: dict[str, Any], masks: Masks) -> int:
+    """Their address, for a native job of those sizes. Only one with masks knows where rows are."""
+    if masks.row_indices is None or sizes["shared_masks"]:
+        return 0
+    has_dropout = any(step[0] == "dropout" for step in sizes["steps"])
+    return masks.indices_address(sizes["rows"]) if has_dropout else 0
+
+
 def empty_results(x: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """On the device of `x`, with the shapes of `Request.result_shapes`."""
     # A size that is given by name takes torch half as long to parse.

@@ -140,7 +140,7 @@ class _Tiles:
         shared: Values = {}
         for rows in moments.cut(range(self._count), self.size):
             chunks, parts = self._by_size[len(rows)]
-            own_masks = masks._replace(row_offset=masks.row_offset + rows.start)
+            own_masks = masks.of_rows(rows)
             earlier = shared if len(rows) == self.size else None
             shared = chunks.replay.start(tiles.constants_of(constants, parts, rows), earlier)
             own = chunks.results(shared, own_masks, request)

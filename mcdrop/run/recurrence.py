@@ -68,7 +68,8 @@ def recur(
         initial=[addresses.read(state, samples, rows, width) for state in (*initial, *missing)],
         final=[addresses.written(state, samples, rows, width) for state in (*final, *missing)],
         output=addresses.written(output, samples, rows, steps, width),
-        places=dropout and addresses.read(dropout.places, rows, steps, 2, dtype=torch.int32),
+        places=dropout
+        and addresses.read(dropout.places_in_batch(), rows, steps, 2, dtype=torch.int32),
         dropout=dropout and dropout.native(),
     )
     job.run_cpu(torch.get_num_threads(), instruction_set)

@@ -15,7 +15,7 @@ from ..core.masks import WORD_UNITS, Masks
 from ..core.moments import cut
 from ..core.native import _native, stream_of
 from ..graph.chain import LAYERS, RESIDUALS, TENSORS, maxout
-from .job import addresses_of
+from .job import addresses_of, row_indices_for
 
 # The layers of the prefix take this many values at a time, which a stage can index.
 SHARED_VALUES = 1 << 28
@@ -158,8 +158,9 @@ def launch(
         strides or strides_in_route(stage, tile),
         (points.start, len(points), samples.start, len(samples)),
         masks.row_offset,
-        call.first_sample,
+        masks.first_sample + call.first_sample,
         samples_first,
+        row_indices_for(stage.sizes, masks),
     )
     if values.is_cpu:
         run = bound.steps_cpu if kernel == "steps" else bound.moments_cpu

@@ -18,8 +18,10 @@ from programs import (
     build_emulated,
     emulator_command,
     execute,
+    run_program,
 )
 from residuals import Blocks, ragged_blocks
+from some_rows import assert_takes_some_rows
 from truth import assert_same, chain_samples
 
 from mcdrop.core import masks
@@ -305,6 +307,17 @@ def test_the_mask_kernel(tmp_path):
         words = [-77, rate, 5, 8, 2**32 - 9, -3, *expected.shape, unpacked]
         printed = execute("setarch", "-R", program, *words)
         assert list(map(int, printed)) == expected.flatten().tolist()
+    rows = [8, 0, 5]
+    words = [-77, rate, 5, 8, 2**32 - 9, -3, *expected[:, :, rows].shape, 1, *rows]
+    printed = execute("setarch", "-R", program, *words)
+    assert list(map(int, printed)) == expected[:, :, rows].flatten().tolist()
+
+
+@pytest.mark.parametrize("path", ["narrow", "wide", "compacted in rounds"])
+def test_some_rows_of_a_batch(emulator, path):
+    case, options = PATHS[path]
+    command, arguments = emulator_command(emulator(torch.float32, *ADDRESS).program, options)
+    assert_takes_some_rows(case, lambda *job: run_program(command, *job, arguments)[0], True)
 
 
 def test_barriers_and_waits_are_found():

@@ -11,6 +11,7 @@ from cases import DTYPES, Case, assert_accurate, ragged_cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import ADDRESS, TESTS, build_emulated, execute
+from some_rows import assert_takes_some_rows
 from steps_cases import IMAGE, SAMPLES, StepsCase, assert_steps_accurate, channels_last
 from summary_cases import ARRANGEMENTS, OUTPUTS, Z, assert_summary_accurate
 
@@ -18,6 +19,7 @@ from mcdrop.core import moments
 from mcdrop.core.masks import Masks
 from mcdrop.core.meaning import Meaning
 from mcdrop.run import kernel, stages, steps, summary
+from mcdrop.run.job import row_indices_for
 from mcdrop.run.plan import plan_for
 
 pytestmark = pytest.mark.host_build
@@ -34,11 +36,13 @@ def launch_on(options, name, stage, values, results, call, tile, strides=None, s
     """Takes the place of `stages.launch`, once the options are given."""
     program, multiprocessors, backwards = options
     bias = None if stage.bias is None else call.operands[stage.bias]
-    tensors = [bias, call.masks.seed, values, *(call.operands[i] for i in stage.tensors), *results]
+    indices = call.masks.row_indices if row_indices_for(stage.sizes, call.masks) else None
+    tensors = [bias, indices, call.masks.seed, values]
+    tensors += [*(call.operands[i] for i in stage.tensors), *results]
     files = {id(tensor): memory_of(tensor) for tensor in tensors if tensor is not None}
     words = [name, multiprocessors, backwards, *(stage.sizes[size] for size in SIZES)]
     words += [*(strides or stages.strides_in_route(stage, tile)), samples_first]
-    words += [call.masks.row_offset, call.first_sample]
+    words += [call.masks.row_offset, call.masks.first_sample + call.first_sample]
     words += [number for part in tile[:2] for number in (part.start, len(part))]
     words += [len(stage.sizes["steps"]), *(word for step in stage.sizes["steps"] for word in step)]
     words += ["none" if tensor is None else id(tensor) for tensor in tensors]
@@ -106,6 +110,12 @@ PATHS = [
 def test_every_path(emulate, case, dtype):
     emulate(tile_values=1 << 12)
     check(case, dtype)
+
+
+def test_some_rows_of_a_batch(emulate):
+    emulate()
+    case = Case((3, 2, 21), (0.3, 40, "relu", 0.1, 5), samples=6)
+    assert_takes_some_rows(case, lambda job, x, masks: job.run(x[0], x[1:], masks))
 
 
 @settings(max_examples=20)

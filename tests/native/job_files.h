@@ -47,7 +47,7 @@ class JobFiles {
     }
     job = mcdrop::bind(mcdrop::make_job(dtype, inputs, steps, rows, positions, output, samples,
                                         shared_masks, z, false, sampled_input),
-                       addresses, row_offset, 0);
+                       addresses, row_offset, 0, read("row_indices", 0));
   }
 
   // Full of NaN.

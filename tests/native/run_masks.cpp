@@ -1,5 +1,5 @@
-// run_masks SEED RATE STARTS... SITE_STRIDE SHAPE... UNPACKED: prints a digit for each unit of the
-// masks that the CUDA kernel draws on the emulator.
+// run_masks SEED RATE STARTS... SITE_STRIDE SHAPE... UNPACKED [ROW_INDICES...]: prints a digit for
+// each unit of the masks that the CUDA kernel draws on the emulator.
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -9,12 +9,14 @@
 
 using namespace mcdrop;
 
-int main(int, char** arguments) {
+int main(int count, char** arguments) {
   const auto number = [&](int index) -> int64_t { return std::stoll(arguments[index]); };
   const uint64_t seed = number(1);
+  std::vector<uint32_t> rows;
+  for (int index = 13; index < count; ++index) rows.push_back(number(index));
   MaskJob job = make_mask_job(std::stod(arguments[2]), {number(3), number(4), number(5)}, number(6),
                               {number(7), number(8), number(9), number(10), number(11)}, number(12),
-                              Address(&seed), 0);
+                              Address(&seed), 0, rows.empty() ? 0 : Address(rows.data()));
   const int64_t points = job.count() / job.words();
   std::vector<uint8_t> bytes(job.unpacked ? points * job.width : 4 * job.count());
   job.masks = bytes.data();

@@ -40,7 +40,8 @@ int main(int, char** arguments) {
     steps.emplace_back(name, value, site);
   }
 
-  // The rest are the files of the bias and of the addresses. One that comes twice is one buffer.
+  // The rest are the files of the bias, the row indices and the addresses. One that comes twice is
+  // one buffer.
   std::map<std::string, char*> buffers;
   std::vector<Address> addresses;
   for (std::string name; text >> name;) {
@@ -53,8 +54,8 @@ int main(int, char** arguments) {
   }
   const Stage stage =
       make_stage(make_job(dtype, inputs, steps, rows, positions, output, samples, shared_masks, z),
-                 {addresses.begin() + 1, addresses.end()}, addresses[0], strides, tile, row_offset,
-                 first_sample, samples_first);
+                 {addresses.begin() + 2, addresses.end()}, addresses[0], strides, tile, row_offset,
+                 first_sample, samples_first, addresses[1]);
 
   const int64_t workspace_bytes = moment_workspace_bytes(stage.tile.instances(), stage.width());
   Arena arena{static_cast<char*>(memset(memalign(256, workspace_bytes), 0xFF, workspace_bytes))};

@@ -116,10 +116,12 @@ class Stepper {
     Odometer<4> at(orders[by_samples], start * words_);
     const uint32_t words = words_, last_bits = unit_bits(width_, words_ - 1);
     const uint32_t first_sample = job.sample_offset + tile.first_sample;
+    const uint32_t* const row_indices = job.row_indices;
     const uint32_t first_row = job.row_offset, own_rows = job.shared_masks ? 0 : ~0u;
     draw_words(*job.seed, site.threshold, rows * words_, keep, [&] {
       const Words word = at[0], sample = by_samples ? at[3] : at[1];
-      const Words position = by_samples ? at[1] : at[2], row = by_samples ? at[2] : at[3];
+      const Words position = by_samples ? at[1] : at[2];
+      const Words row = row_in_batch<Words>(row_indices, by_samples ? at[2] : at[3]);
       at.advance();
       return Wanted{{position * words + word, sample + first_sample, (row + first_row) & own_rows,
                      splat(site.index)},
