@@ -18,6 +18,7 @@ class Collector:
     row_offset: int
     draws: bool = False
     """Whether it takes the samples themselves, in place of each prediction."""
+    tolerance: float | str | None = None
     as_tensors: tuple[Tensor | None, Tensor] | None = None
     """The seed and the row offset again, for compiled code, which would specialise on numbers."""
     visit: Callable[[Any, Bound, Masks], Any] | None = None

@@ -1,5 +1,6 @@
 """Predictions and draws for a whole data set."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ def predict_dataset(
     inputs: Inputs = None,
     seed: int | None = None,
     samples: int | None = None,
+    tolerance: float | str | None = None,
     progress: bool = True,
 ) -> Any:
     """`mcdrop.predict` for every example, on the CPU, in the data set's order.
@@ -44,7 +46,8 @@ def predict_dataset(
             or a function that returns one argument, a tuple of them, or a mapping by name. By
             default the parameters of the model's forward decide.
     """
-    return _for_all(predict, DatasetPass(model, loader, inputs, seed), samples, progress)
+    call = functools.partial(predict, tolerance=tolerance)
+    return _for_all(call, DatasetPass(model, loader, inputs, seed), samples, progress)
 
 
 def sample_dataset(

@@ -18,8 +18,10 @@ from .capture.repeat import Repeats
 from .core import private
 from .core.masks import Masks
 from .core.moments import Request, Results
+from .core.tolerance import Rule
 from .run import first_use, kernel
-from .run.route import GraphRoute, results_of
+from .run.route import GraphRoute, Route, results_of
+from .run.stopping import results_until
 from .settings import Settings
 from .shortcut import Shortcut
 
@@ -157,27 +159,44 @@ class Engine:
         masks: Masks,
         request: Request,
         needs_output: bool,
+        rule: Rule | None = None,
     ) -> tuple[Results, Form, Any]:
-        """The results, the form of the sampled outputs, and what the plain pass returned."""
-        if self._shortcut and (taken := self._shortcut.run(settings, arguments, masks, request)):
+        """The results, the form of the sampled outputs, and what the plain pass returned.
+
+        With a `rule`, the results are those of `results_until`.
+        """
+        shortcut = self._shortcut if rule is None else None
+        if shortcut and (taken := shortcut.run(settings, arguments, masks, request)):
             return taken
         if self._repeats is None or self._repeats[0] is not settings:
             self._repeats = settings, Repeats(module)
         repeats = self._repeats[1]
         if repeated := repeats.follow(arguments, needs_output):
-            return results_of(repeated.route, masks, request), repeated.form, repeated.output
+            results = _draw(repeated.route, repeated.route, masks, request, rule)
+            return results, repeated.form, repeated.output
         if found := self.direct_route(module, settings, arguments):
             route, direct = found
-            results, x = results_of(route, masks, request), route.tensors[0]
+            results, x = _draw(route, route, masks, request, rule), route.tensors[0]
             self.warn_unfused(kernel.obstacle(direct.chain, x.dtype, x.device), x.device)
             form, self.was_fused = Form(BARE, (direct.meaning,), (x.dtype,)), None
-            self._shortcut = Shortcut.of(self._reading, settings, route, form, request)
+            if rule is None:
+                self._shortcut = Shortcut.of(self._reading, settings, route, form, request)
             return results, form, None
         bound = self.bind(ModuleCall(module, arguments, masks), self.wishes(settings), request)
-        results = [] if bound.route is None else results_of(bound.route, masks, request)
+        results = (
+            [] if bound.route is None else _draw(bound.route, bound.replay, masks, request, rule)
+        )
         if not (private.is_traced() or private.is_transforming()):
             repeats.learn(bound, needs_output)
         return results, bound.form, bound.finish(needs_output and tuple(bound.form.paths) != BARE)
+
+
+def _draw(
+    route: Route, replay: GraphRoute | None, masks: Masks, request: Request, rule: Rule | None
+) -> Results:
+    if rule is None:
+        return results_of(route, masks, request)
+    return results_until(rule, route, replay, masks, request)
 
 
 def _bind_for_export(call: ModuleCall, wishes: Wishes) -> Bound:

@@ -10,8 +10,10 @@ from .capture.interceptor import Site
 from .capture.switches import Kind
 from .core.masks import Masks
 from .core.moments import Request
+from .core.tolerance import Rule
 from .graph.graph import Drop, draws
 from .run.route import GraphRoute
+from .run.subsets import Subsets
 from .run.whole import Whole
 
 MOST_NAMES = 12
@@ -82,8 +84,22 @@ def _route(route: GraphRoute | None, obstacle: str, masks: Masks, request: Reque
     )
 
 
+def _stopping(route: GraphRoute | None, rule: Rule, request: Request) -> str:
+    if route and Subsets(route.graph, route.tensors, request.samples).axes:
+        return f"Stops early at tolerance={rule.tolerance!r}: each row by itself"
+    return (
+        f"Stops early at tolerance={rule.tolerance!r}: all rows together, since this call does not "
+        "show them to be independent"
+    )
+
+
 def explanation(
-    bound: Bound, knowledge: Knowledge, direct: GraphRoute | None, masks: Masks, request: Request
+    bound: Bound,
+    knowledge: Knowledge,
+    direct: GraphRoute | None,
+    masks: Masks,
+    request: Request,
+    rule: Rule | None,
 ) -> str:
     """`bound` has the modules in its trace. `direct` is the route that a call takes instead."""
     if bound.route is None:
@@ -98,6 +114,7 @@ def explanation(
             "Randomness:",
             *_table([("module", "kind", "rate", "state"), *sources]),
             f"Runs once: {_once(bound, names, live)}",
-            f"Runs for {request.samples} samples: {route}",
+            f"Runs for {'at most ' * bool(rule)}{request.samples} samples: {route}",
+            *([_stopping(direct or bound.replay, rule, request)] if rule else []),
         ]
     )

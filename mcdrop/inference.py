@@ -10,7 +10,7 @@ from .collector import Collector, active
 from .core import private
 from .core.checks import checked_integer, checked_seed
 from .core.masks import ROW_LIMIT
-from .sampler import MCDropout
+from .sampler import MCDropout, check_no_tolerance
 
 
 def _names_of_heads(model: nn.Module) -> dict[str, str]:
@@ -56,8 +56,10 @@ def _results(
 ) -> Any:
     seed, row_offset = collector.seed, collector.row_offset
     if isinstance(model, MCDropout) and not model.training and not private.has_hooks(model):
-        call = model.sample if collector.draws else model.predict
-        return call(*args, samples=collector.samples, seed=seed, row_offset=row_offset, **kwargs)
+        kwargs = {**kwargs, "samples": collector.samples, "seed": seed, "row_offset": row_offset}
+        if collector.draws:
+            return model.sample(*args, **kwargs)
+        return model.predict(*args, tolerance=collector.tolerance, **kwargs)
     if private.may_be_compiled() and not torch.compiler.is_compiling():
         offset = checked_integer("row_offset", row_offset, 0, ROW_LIMIT - 1)
         own_seed = None if seed is None else _as_tensor(checked_seed(seed))
@@ -81,13 +83,14 @@ def predict(
     samples: int | None = None,
     seed: int | None = None,
     row_offset: int = 0,
+    tolerance: float | str | None = None,
     **kwargs: Any,
 ) -> Any:
     """Calls `model(*args, **kwargs)` once, and returns what `predict` gives for the head inside it.
 
     If several heads run, it returns a dict of that, by each head's name in the model.
     """
-    return _results(model, Collector(samples, seed, row_offset), args, kwargs)
+    return _results(model, Collector(samples, seed, row_offset, tolerance=tolerance), args, kwargs)
 
 
 def sample(
@@ -100,6 +103,7 @@ def sample(
     **kwargs: Any,
 ) -> Any:
     """The T draws of the head inside the model, `[T, *shape]`, from the masks of `predict`."""
+    check_no_tolerance(kwargs)
     return _results(model, Collector(samples, seed, row_offset, draws=True), args, kwargs)
 
 

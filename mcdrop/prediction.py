@@ -1,6 +1,6 @@
 """The statistics of a head's samples."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,6 +42,11 @@ class Prediction(NamedTuple):
         """From `predict_dataset`, each row's index in the data set, where it has one."""
         return self.extras.get("indices")
 
+    @property
+    def samples(self) -> Tensor | None:
+        """With a tolerance, each row's T. One that equals the cap may not have met it."""
+        return self.extras.get("samples")
+
     def extended(self, **extras: Tensor) -> "Prediction":
         """A copy that has these values too."""
         result = ExtendedPrediction(*self)
@@ -62,6 +67,13 @@ class ExtendedPrediction(Prediction):
 
     def _replace(self, **fields: Any) -> Prediction:  # type: ignore[override]
         return Prediction(*self)._replace(**fields).extended(**self._extras)
+
+
+def prediction_of(result: Sequence[Tensor]) -> Prediction:
+    """From an output's four or six fields, which early stopping follows with each row's T."""
+    if len(result) % 2:
+        return Prediction(*result[:-1]).extended(samples=result[-1])
+    return Prediction(*result)
 
 
 def with_noise(means: Prediction, variances: Prediction) -> Prediction:

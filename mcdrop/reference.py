@@ -19,10 +19,14 @@ from .capture.outputs import in_form_of, map_tensors
 from .capture.passes import Arguments, ModuleCall
 from .core import private
 from .core.meaning import Meaning
+from .core.tolerance import Rule
 from .graph import functions
 from .graph.call import name_of
 from .prediction import Prediction, with_noise
-from .sampler import MCDropout, arguments_of
+from .run.program import row_axis
+from .run.stopping import counts_of_all
+from .run.subsets import Subsets
+from .sampler import MCDropout, arguments_of, check_no_tolerance
 
 # These may return a view, which must be one of the tensor itself.
 _KEEP_THEIR_OPERANDS = functions.METADATA | functions.RESHAPES | functions.PERMUTATIONS
@@ -96,6 +100,7 @@ def sample(
     **kwargs: Any,
 ) -> Any:
     """What `head.sample` returns."""
+    check_no_tolerance(kwargs)
     outputs = _draws(head, arguments_of(x, args, kwargs), samples, seed, row_offset, dtype)
     return in_form_of(head._settings.output, [draws for draws, _ in outputs])
 
@@ -110,6 +115,59 @@ def _statistics(draws: Tensor, meaning: Meaning, z: float) -> Prediction:
     return Prediction(mean, std, mean + margin, mean - margin, entropy, information)
 
 
+def _row_axes(head: MCDropout, arguments: Arguments) -> Sequence[int] | None:
+    """Only a recording can show that rows are independent. It gives none of the values."""
+    call = ModuleCall(head._module, arguments, head._masks(arguments, 0, 0))
+    bound = bind(call, head._engine.wishes(head._settings), Knowledge())
+    try:
+        route = bound.replay
+        return route and Subsets(route.graph, route.tensors, head._settings.samples).axes
+    finally:
+        bound.undo()
+
+
+def _until(rule: Rule, outputs: Sequence[tuple[Tensor, Meaning]]) -> tuple[list[Prediction], int]:
+    """For rows that stop together, their predictions and their T."""
+    meanings = [meaning for _, meaning in outputs]
+    for count in rule.looks(meanings, len(outputs[0][0])):
+        found = [_statistics(draws[:count], meaning, rule.z) for draws, meaning in outputs]
+        if not any(
+            rule.is_open(*found[index][:2], count, meanings[index]).any()
+            for index in rule.judged(meanings)
+        ):
+            break
+    return found, count
+
+
+def _stopped(
+    rule: Rule, outputs: Sequence[tuple[Tensor, Meaning]], axes: Sequence[int] | None
+) -> list[Prediction]:
+    device = outputs[0][0].device
+    if axes is None:
+        found, count = _until(rule, outputs)
+        return [
+            one.extended(samples=counts_of_all(torch.tensor(count, device=device), one.mean, own))
+            for one, (_, own) in zip(found, outputs)
+        ]
+    rows = zip(*(draws.split(1, axis + 1) for (draws, _), axis in zip(outputs, axes)))
+    meanings = [meaning for _, meaning in outputs]
+    counts = [_until(rule, list(zip(row, meanings)))[1] for row in rows]
+    predictions = []
+    for (draws, meaning), axis in zip(outputs, axes):
+        each = [
+            _statistics(row[:count], meaning, rule.z)
+            for row, count in zip(draws.split(1, axis + 1), counts)
+        ]
+        fields = [own for own in zip(*each) if own[0] is not None]
+        joined = [
+            torch.cat(own, row_axis(axis, own[0].dim(), draws.dim() - 1, meaning)) for own in fields
+        ]
+        predictions.append(
+            Prediction(*joined).extended(samples=torch.tensor(counts, device=device))
+        )
+    return predictions
+
+
 def predict(
     head: MCDropout,
     x: Any = None,
@@ -117,11 +175,16 @@ def predict(
     seed: int,
     samples: int | None = None,
     row_offset: int = 0,
+    tolerance: float | str | None = None,
     dtype: torch.dtype = torch.float64,
     **kwargs: Any,
 ) -> Any:
-    """What `head.predict` returns."""
-    outputs = _draws(head, arguments_of(x, args, kwargs), samples, seed, row_offset, dtype)
-    settings = head._settings
-    predictions = [_statistics(*output, settings.z) for output in outputs]
+    """What `head.predict` returns. With a tolerance, it first draws as many samples as the cap."""
+    arguments, settings = arguments_of(x, args, kwargs), head._settings
+    rule = settings.rule(tolerance)
+    outputs = _draws(head, arguments, samples, seed, row_offset, dtype)
+    if rule is None:
+        predictions = [_statistics(*output, settings.z) for output in outputs]
+    else:
+        predictions = _stopped(rule, outputs, _row_axes(head, arguments))
     return in_form_of(settings.output, predictions, with_noise)

@@ -17,15 +17,23 @@ from .core import private
 from .core.checks import checked_integer, checked_samples, checked_seed
 from .core.masks import ROW_LIMIT, Masks
 from .core.moments import Request, Results
+from .core.tolerance import Rule
 from .engine import Engine
 from .explain import explanation
-from .prediction import Prediction, with_noise
+from .prediction import prediction_of, with_noise
 from .scores import prediction_of_draws, with_scores
 from .settings import NAMES, Settings
 
 
 def arguments_of(x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     return Arguments(() if x is None and kwargs and not args else (x, *args), kwargs)
+
+
+def check_no_tolerance(kwargs: Mapping[str, Any]) -> None:
+    if "tolerance" in kwargs:
+        raise TypeError(
+            "sample gives every row the same number of draws, so it takes no tolerance; use predict"
+        )
 
 
 class MCDropout(Compilable):
@@ -40,7 +48,7 @@ class MCDropout(Compilable):
             Required unless the module ends in a softmax, log-softmax or sigmoid. A tuple or a
             mapping of these samples several of the module's outputs, from the same masks.
             "gaussian" is for a module that gives a mean and a log-variance, or a `Normal`.
-        samples: T, at least 2.
+        samples: T, at least 2. With a tolerance, the most that a row gets.
         p: replaces every non-zero dropout rate while sampling. If none reaches the output, it adds
             a dropout before the last weight layer. A mapping gives rates by patterns for the
             modules' names, as in `{"encoder.*": 0.1, "*": 0}`.
@@ -48,6 +56,8 @@ class MCDropout(Compilable):
         behavior: the score that `forward` returns: "mean", "optimistic" or "pessimistic".
         shared_masks: gives every example the same T masks.
         class_axis: the softmax's axis. By default it is where the last weight layer's units end up.
+        tolerance: each row stops once its E is within this of its limit, at `confidence`. With
+            "top", it stops once its class is settled. `result.samples` has each row's T.
     """
 
     _expects_fusing: ClassVar[bool] = False
@@ -63,11 +73,12 @@ class MCDropout(Compilable):
         behavior: str = "mean",
         shared_masks: bool = False,
         class_axis: int | None = None,
+        tolerance: float | str | None = None,
     ) -> None:
         super().__init__(module)
         vars(self).update(_engine=Engine(self._expects_fusing))
         self._configure(
-            Settings(output, samples, p, confidence, behavior, shared_masks, class_axis)
+            Settings(output, samples, p, confidence, behavior, shared_masks, class_axis, tolerance)
         )
 
     def _configure(self, settings: Settings) -> None:
@@ -108,15 +119,24 @@ class MCDropout(Compilable):
         return Masks(own.seed if seed is None else seed.to(own.seed.device), row_offset, own.shared)  # type: ignore[arg-type]
 
     def _run(
-        self, arguments: Arguments, masks: Masks, request: Request, needs_output: bool
+        self,
+        arguments: Arguments,
+        masks: Masks,
+        request: Request,
+        needs_output: bool,
+        rule: Rule | None,
     ) -> tuple[Results, Form, Any]:
         if torch.compiler.is_dynamo_compiling():
-            return self._run_compiled(arguments, masks, request, needs_output)
+            if rule is None:
+                return self._run_compiled(arguments, masks, request, needs_output)
+            private.break_graph("mcdrop: with a tolerance the work depends on the values")
+            masks = masks._replace(row_offset=int(masks.row_offset))  # which may be a tensor
+            return torch.compiler.disable(self._run)(arguments, masks, request, needs_output, rule)  # type: ignore[no-any-return]
         self._follow_tables()
         run = self._engine.run
         if private.is_under_dynamo():  # which has given up on this function
             run = torch.compiler.disable(run)
-        return run(self._module, self._settings, arguments, masks, request, needs_output)
+        return run(self._module, self._settings, arguments, masks, request, needs_output, rule)
 
     def _results(
         self,
@@ -125,9 +145,10 @@ class MCDropout(Compilable):
         seed: int | None,
         row_offset: int,
         draws: bool,
+        rule: Rule | None = None,
     ) -> Results:
-        request = self._request(samples, draws)
-        results = self._run(arguments, self._masks(arguments, seed, row_offset), request, False)[0]
+        request, masks = self._request(samples, draws), self._masks(arguments, seed, row_offset)
+        results = self._run(arguments, masks, request, False, rule)[0]
         if not results:
             raise ValueError(
                 "with these arguments the module stops before its last layer, so it gives no "
@@ -139,7 +160,7 @@ class MCDropout(Compilable):
         output = self._settings.output
         if draws:
             return in_form_of(output, [result[0] for result in results])
-        return in_form_of(output, [Prediction(*result) for result in results], with_noise)
+        return in_form_of(output, [prediction_of(result) for result in results], with_noise)
 
     def predict(
         self,
@@ -148,6 +169,7 @@ class MCDropout(Compilable):
         samples: int | None = None,
         seed: int | None = None,
         row_offset: int = 0,
+        tolerance: float | str | None = None,
         **kwargs: Any,
     ) -> Any:
         """The `Prediction` of T samples, in either mode. Other arguments go to the module.
@@ -156,7 +178,8 @@ class MCDropout(Compilable):
         generator gives a new one. Row i gets the masks of row `row_offset + i`, so a data set's
         masks need not depend on how it is cut into batches.
         """
-        results = self._results(arguments_of(x, args, kwargs), samples, seed, row_offset, False)
+        arguments, rule = arguments_of(x, args, kwargs), self._settings.rule(tolerance)
+        results = self._results(arguments, samples, seed, row_offset, False, rule)
         return self._in_form(results, False)
 
     def sample(
@@ -168,7 +191,11 @@ class MCDropout(Compilable):
         row_offset: int = 0,
         **kwargs: Any,
     ) -> Any:
-        """The T outputs themselves, `[T, *shape]`, in the form and from the masks of `predict`."""
+        """The T outputs themselves, `[T, *shape]`, in the form and from the masks of `predict`.
+
+        No row stops early, whatever the head's tolerance.
+        """
+        check_no_tolerance(kwargs)
         results = self._results(arguments_of(x, args, kwargs), samples, seed, row_offset, True)
         return self._in_form(results, True)
 
@@ -181,7 +208,12 @@ class MCDropout(Compilable):
         try:
             direct = engine.direct_route(self._module, self._settings, arguments)
             return explanation(
-                bound, engine.knowledge, direct and direct[0], masks, self._request(None, False)
+                bound,
+                engine.knowledge,
+                direct and direct[0],
+                masks,
+                self._request(None, False),
+                self._settings.rule(),
             )
         finally:
             bound.undo()
@@ -193,16 +225,18 @@ class MCDropout(Compilable):
             return self._module(*arguments.args, **kwargs)
         if collector is None:
             masks, request = self._masks(arguments, None, 0), self._request(None, False)
+            rule = self._settings.rule()
         else:
             masks = self._collected_masks(arguments, collector)
             request = self._request(collector.samples, collector.draws)
+            rule = None if collector.draws else self._settings.rule(collector.tolerance)
             if collector.visit is not None:
                 return self._visited(arguments, masks, collector)
-        results, form, output = self._run(arguments, masks, request, True)
+        results, form, output = self._run(arguments, masks, request, True, rule)
         if request.draws:
             predictions = [prediction_of_draws(result[0], request) for result in results]
         else:
-            predictions = [Prediction(*result) for result in results]
+            predictions = [prediction_of(result) for result in results]
         if collector is not None and results:
             collector.found.append((self._engine.key, self._in_form(results, request.draws)))
         return with_scores(output, self._settings, form, predictions)

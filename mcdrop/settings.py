@@ -1,14 +1,17 @@
 """A head's arguments, and the checks on them."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 from .capture.gaussian import GAUSSIAN
-from .capture.outputs import Output, checked_output
+from .capture.outputs import Output, checked_output, names_in
 from .capture.rates import P
 from .core.checks import checked_fraction, checked_integer, checked_samples
+from .core.tolerance import TOP, Rule
 
 BEHAVIORS = ("mean", "optimistic", "pessimistic")
 
@@ -31,6 +34,17 @@ def _checked_p(p: Any) -> P:
     return {pattern: _checked_rate(f"p[{pattern!r}]", rate) for pattern, rate in p.items()}
 
 
+def _checked_tolerance(tolerance: Any) -> float | str:
+    problem = f'tolerance is {tolerance!r}; expected a positive number or "top"'
+    if isinstance(tolerance, bool) or not isinstance(tolerance, Real | str):
+        raise TypeError(problem)
+    if tolerance == TOP:
+        return TOP
+    if isinstance(tolerance, str) or not 0 < float(tolerance) < math.inf:
+        raise ValueError(problem)
+    return float(tolerance)
+
+
 @dataclasses.dataclass
 class Settings:
     """Stored heads hold one of these, by the names of its fields."""
@@ -42,6 +56,8 @@ class Settings:
     behavior: str
     shared_masks: bool
     class_axis: int | None
+    tolerance: float | str | None = None
+    """Heads that were stored without one find this default on the class."""
     z: float = dataclasses.field(init=False, repr=False)
     label: str = dataclasses.field(init=False, repr=False)
 
@@ -57,7 +73,21 @@ class Settings:
             self.class_axis = checked_integer("class_axis", self.class_axis, -64, 63)
         self.confidence = checked_fraction("confidence", self.confidence, zero_allowed=False)
         self.z = z_of(self.confidence)
-        self.label = ", ".join(f"{name}={getattr(self, name)!r}" for name in NAMES)
+        if self.tolerance is not None:
+            self.tolerance = _checked_tolerance(self.tolerance)
+        shown = [name for name in NAMES if name != "tolerance" or self.tolerance]
+        self.label = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+
+    def rule(self, tolerance: Any = None) -> Rule | None:
+        """For early stopping, if there is any. A call's own `tolerance` comes first."""
+        tolerance = self.tolerance if tolerance is None else _checked_tolerance(tolerance)
+        if tolerance is None:
+            return None
+        are_variances = []
+        for name in names_in(self.output):
+            are_variances += [False, True] if name == GAUSSIAN else [False]
+        variances = frozenset(index for index, is_one in enumerate(are_variances) if is_one)
+        return Rule(tolerance, self.confidence, self.z, variances)
 
     @property
     def is_simple(self) -> bool:

@@ -16,7 +16,7 @@ from ..graph.call import Call
 from ..graph.chain import Chain, describe
 from ..graph.draft import Draft
 from ..graph.graph import Graph, Spec
-from . import kernel
+from . import kernel, rewrites
 from .program import Program, sample_elements
 from .replay import Replay, values_of
 
@@ -50,6 +50,7 @@ class Plan:
         self._chains = [node for node in graph.nodes if isinstance(node.operation, Chain)]
         self._programs: dict[Any, Program] = {}
         self._chunk_sizes: dict[Any, int] = {}
+        self._drafts_for_rows: dict[Any, Draft] = {}
 
     @functools.cached_property
     def replay(self) -> Replay:
@@ -87,6 +88,25 @@ class Plan:
         draft.read(self.graph, self._specs(constants))
         return draft
 
+    def _is_on_one_device(self, constants: Sequence[Any]) -> bool:
+        device = _first_tensor(constants).device
+        return all(
+            one.device == device for one in constants if isinstance(one, Tensor) and one.dim()
+        ) and not any(_moves(node.call, device) for node in self.graph.nodes)
+
+    def draft_for_rows(self, constants: Sequence[Any], samples: int) -> Draft | None:
+        """One in which `tiles.Rows` can follow the rows, if any. It is only to be read."""
+        has_kernels = not self.kernel_obstacle(constants)
+        key = has_kernels, _described(constants)
+        if known := self._drafts_for_rows.get(key):
+            return known
+        if not self._is_on_one_device(constants):
+            return None
+        draft = self._draft(constants, samples, has_kernels)
+        for rewrite in rewrites.BEFORE_TILES:
+            rewrite(draft)
+        return remember(self._drafts_for_rows, key, draft)
+
     def program(self, constants: Sequence[Any], shared_masks: bool, request: Request) -> Program:
         x = _first_tensor(constants)
         # An obstacle is not remembered, since that of a graph's capture ends with the capture.
@@ -95,9 +115,7 @@ class Plan:
         is_real = not private.is_faking()  # a symbolic size has no hash
         if is_real and (known := self._programs.get(key)):
             return known
-        is_on_one_device = all(
-            one.device == x.device for one in constants if isinstance(one, Tensor) and one.dim()
-        ) and not any(_moves(node.call, x.device) for node in self.graph.nodes)
+        is_on_one_device = self._is_on_one_device(constants)
         draft = self._draft(constants, request.samples, has_kernels and is_on_one_device)
         program = Program(draft, request, is_on_one_device)
         return remember(self._programs, key, program) if is_real else program

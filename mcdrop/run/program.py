@@ -150,7 +150,7 @@ class _Tiles:
             ]
             for targets, fields, (x, meaning, axis) in zip(results, own, self._outputs):
                 for target, field in zip(targets, fields):
-                    at = _row_axis(axis, field.dim(), len(x.shape), meaning)
+                    at = row_axis(axis, field.dim(), len(x.shape), meaning)
                     target.narrow(at, rows.start, len(rows)).copy_(field)
         return results
 
@@ -158,7 +158,7 @@ class _Tiles:
         return f"tiles of {self.size} rows, in {self._by_size[self.size][0].describe()}"
 
 
-def _row_axis(axis: int, rank: int, output_rank: int, meaning: Meaning) -> int:
+def row_axis(axis: int, rank: int, output_rank: int, meaning: Meaning) -> int:
     """In a result, which may have gained an axis of samples or lost that of the classes."""
     if rank < output_rank:
         return axis - (meaning.axis % output_rank < axis)

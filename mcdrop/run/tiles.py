@@ -6,15 +6,23 @@ from typing import Any, NamedTuple
 from ..graph import functions
 from ..graph.batched import Batched, Narrow, Sources
 from ..graph.call import Call
+from ..graph.chain import Chain
 from ..graph.draft import Draft, DraftNode, Value
 from ..graph.graph import Drop, Spec
 from ..graph.places import Place
 from .batching import recurrent_batch_axes
 
 
-def _rows_of(node: DraftNode, drop: Drop) -> Place | None:
-    """As the mask rule has them."""
-    layout, shape = drop.layout, drop.mask_shape(node.result.shape)
+def _rows_of(node: DraftNode) -> Place | None:
+    """As the mask rule has them, if the node is a dropout or a chain with only one row operand."""
+    operation = node.operation
+    if isinstance(operation, Drop):
+        shape = operation.mask_shape(node.result.shape)
+    elif isinstance(operation, Chain) and not operation.sampled and "add" not in operation.owners():
+        shape = node.inputs[0].shape
+    else:
+        return None
+    layout = operation.layout
     rows = layout.sizes(shape)[0] if shape else 1
     if not layout.has_examples or layout.row_axis is None or rows < 2:
         return None
@@ -26,8 +34,9 @@ def _follow(node: DraftNode, places: Sequence[Place | None]) -> tuple[Sequence[P
     """From the rows in the results that are used, to those in all results and in the operands."""
     operation = node.operation
     place = next(filter(None, places))
-    if isinstance(operation, Drop):
-        return [place], [place] if place == _rows_of(node, operation) else None
+    if isinstance(operation, Drop | Chain):
+        weights = [None] * (len(node.inputs) - 1)
+        return [place], [place, *weights] if place == _rows_of(node) else None
     if isinstance(operation, Batched) and len(places) == 1:
         return [place], operation.sources(place, node.result.shape, [x.shape for x in node.inputs])
     if isinstance(operation, Call) and node.name in functions.RECURRENT | functions.CELLS:
@@ -50,8 +59,7 @@ class Rows(NamedTuple):
     def of(draft: Draft) -> "Rows | None":
         """None if rows meet, or if the graph has an operation of which that is not known."""
         nodes = draft.nodes()
-        found = (_rows_of(x, x.operation) for x in nodes if isinstance(x.operation, Drop))
-        first = next(filter(None, found), None)
+        first = next(filter(None, map(_rows_of, nodes)), None)
         for attempt in range(2) if first else ():
             assert first is not None
             places: dict[Value, Place | None] = {}
