@@ -10,8 +10,23 @@ def nats(result, name):
     return f"{result.facts[name]['information']:.2f}" if name in result.facts else ""
 
 
+def stopping_row(name, result, who):
+    facts = result.facts[who]
+    fewer = result.facts["one T"]["mean_samples"] / facts["mean_samples"]
+    return [
+        f"{name}, {who}",
+        *(figure(facts["mean_samples"]), times(fewer)),
+        *(figure(result.time[who]), times(result.ratio(["one T"], who))),
+        *(f"{facts[share]:.1%}" if share in facts else "" for share in ("missed", "capped")),
+    ]
+
+
 def sections(run, machine, page, device):
     """A title and the text for each part of the run."""
+    if results := run["stopping", "float32"]:
+        rows = [stopping_row(name, r, who) for name, r in results.items() for who in r.time]
+        headings = ["classifier", "mean T", "fewer", "time", "faster", "missed", "at the cap"]
+        yield "Stopping early", table(headings, rows)
     if results := run["gaussian", "float32"]:
         rows = [
             [name, *(figure(r.time[who]) for who in ("mcdrop", *RIVALS)), times(r.ratio(RIVALS))]

@@ -81,13 +81,16 @@ class Regression(Task):
         return {}
 
 
+def digits():
+    """scikit-learn's, of 8 × 8 pixels, and their labels."""
+    pixels, labels = pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
+    return torch.tensor(pixels).float() / 16, torch.tensor(labels)
+
+
 @functools.cache
 def digit_classifier():
-    """Trained on 50 of scikit-learn's 8 × 8 digits, as early in active learning, and the others."""
-    pixels, digits = map(
-        torch.tensor, pytest.importorskip("sklearn.datasets").load_digits(return_X_y=True)
-    )
-    pixels = pixels.float() / 16
+    """Trained on 50 digits, as early in active learning, and the others."""
+    pixels, labels = digits()
     torch.manual_seed(0)
     model = nn.Sequential(
         *(nn.Linear(64, 128), nn.ReLU(), nn.Dropout(0.5)),
@@ -97,7 +100,7 @@ def digit_classifier():
     with torch.enable_grad():
         for _ in range(200):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(pixels[:50]), digits[:50]).backward()
+            nn.functional.cross_entropy(model(pixels[:50]), labels[:50]).backward()
             optimizer.step()
     return model.eval(), pixels[50:]
 
@@ -121,10 +124,10 @@ class Pool(Task):
     """Ten picks. Past the 1,747 digits, the pool has copies of them with noise."""
 
     def build(self):
-        model, digits = digit_classifier()
+        model, others = digit_classifier()
         torch.manual_seed(0)
-        x = digits[torch.arange(self.rows) % len(digits)]
-        x[len(digits) :] += 0.1 * torch.randn_like(x[len(digits) :])
+        x = others[torch.arange(self.rows) % len(others)]
+        x[len(others) :] += 0.1 * torch.randn_like(x[len(others) :])
         return model, x
 
     def _head(self, module, **settings):

@@ -1,13 +1,21 @@
-"""Gaussian outputs and active learning. A run of this file gives docs/acting-performance.md."""
+"""Early stopping, Gaussian outputs and active learning, for docs/acting-performance.md."""
 
 import pytest
 from arenas import TaskArena
 from marks import each_device, each_turn, each_work
+from stopping import CLASSIFIERS
 from tasks import LARGE_POOL, REGRESSIONS, SMALL_POOLS
 
 from mcdrop.acquisition import METHODS
 
 ARENA = TaskArena
+
+
+@each_device
+@pytest.mark.parametrize("name", ["tolerance", "top", "one T"])
+@each_work(CLASSIFIERS)
+def test_stopping(race, work, name, device):
+    race(work, name, device)
 
 
 @each_turn
