@@ -19,9 +19,11 @@ from .subsets import Subsets
 
 
 def counts_of_all(samples: Tensor, mean: Tensor, meaning: Meaning) -> Tensor:
-    """Where rows stop together, the one T for each index of the output's first axis."""
-    has_rows = mean.dim() > 0 and (meaning.output != "softmax" or meaning.axis != -mean.dim())
-    return samples.reshape(()).expand(mean.shape[: int(has_rows)]).contiguous()
+    """Where rows stop together, their one T along the output's first axis but for the classes."""
+    shape = list(mean.shape)
+    if meaning.output == "softmax":
+        del shape[meaning.axis]
+    return samples.reshape(()).expand(shape[:1]).contiguous()
 
 
 def _along(values: Tensor, axis: int | None, like: Tensor) -> Tensor:
