@@ -326,3 +326,16 @@ def test_what_cannot_stop_early_says_so():
     for strict in (False, True):
         with pytest.raises(Exception, match="with a tolerance"):
             torch.export.export(head, (x,), strict=strict)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("name", ["chain", "tokens"])
+@torch.no_grad()
+def test_half_precision(name, autocast):
+    module, x = mlp() if name == "chain" else network(INDEPENDENT[name]), inputs(8)
+    head, x = (sampler(module), x) if autocast else (sampler(module).bfloat16(), x.bfloat16())
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        result, draws = head.predict(x, **CALL), head.sample(x, **CALL)
+    expected = torch.stack([draws[:count, row].mean(0) for row, count in enumerate(result.samples)])
+    torch.testing.assert_close(result.mean, expected, rtol=0, atol=2**-8)
+    assert len(result.samples.unique()) > 1

@@ -179,3 +179,13 @@ def test_threads_share_a_mask(threads):
     threads(3)
     assert torch.equal(drawn.keep(*arguments), expected)
     assert torch.equal(drawn.keep(*arguments, lambda words: words), expected)
+
+
+@pytest.mark.parametrize("by_rule", [False, True])
+def test_some_rows_from_a_later_sample(device, by_rule):
+    seed, rows = torch.tensor(3, device=device), torch.tensor([8, 0, 5], device=device)
+    whole = masks.Masks(seed, 40, by_rule=True).keep(2, 0.25, range(9), (9, 2, 75), Layout())
+    some = masks.Masks(seed, 40, by_rule=by_rule, first_sample=5, row_indices=rows.int())
+    assert torch.equal(some.keep(2, 0.25, range(1, 4), (3, 2, 75), Layout()), whole[6:, rows])
+    with pytest.raises(ValueError, match="3 row indices for 4 rows"):
+        some.keep(2, 0.25, range(1), (4, 75), Layout())
