@@ -23,6 +23,11 @@ from mcdrop.run.replay import Replay
 MOST_ELEMENTS = 20_000
 
 
+def last_of(state):
+    """An LSTM's cell state, or else the hidden state."""
+    return state[-1] if isinstance(state, tuple) else state
+
+
 class Builder:
     """Each method takes a value, and gives a function of it and of the earlier values, or None."""
 
@@ -126,24 +131,48 @@ class Builder:
             return lambda x, _: functional.dropout((x @ x.mT / 4).softmax(-1), 0.2) @ x
         return None
 
+    def recur(self, x, _):
+        if x.dim() != 3:
+            return None
+        layers, choice = self.dice.randint(1, 2), self.dice.randrange(4)
+        options = {"batch_first": True, "dropout": 0.3 * (layers - 1)}
+        kind = self.dice.choice([nn.LSTM, nn.GRU, nn.RNN])
+        layer = self.layer(
+            kind(x.shape[-1], 5, layers, bidirectional=self.dice.random() < 0.4, **options)
+        )
+
+        def step(x, _):
+            output, state = layer(x, _)
+            return [output, output[:, -1], output[:, 0], last_of(state)[-1]][choice]
+
+        return step
+
+    def loop(self, x, _):
+        if x.dim() != 3:
+            return None
+        cell, choice = (
+            self.dice.choice([nn.LSTMCell, nn.GRUCell])(x.shape[-1], 5),
+            self.dice.randrange(3),
+        )
+        self.layers.append(cell)
+
+        def step(x, _):
+            states = [None]
+            for one in x.unbind(1):
+                states.append(cell(functional.dropout(one, 0.2), states[-1]))
+            hidden = [state[0] if isinstance(state, tuple) else state for state in states[1:]]
+            return [last_of(states[-1]), hidden[len(hidden) // 2], torch.stack(hidden, 1)][choice]
+
+        return step
+
     def branch(self, _, earlier):
         other = self.dice.randrange(len(earlier))
         return lambda _, earlier: earlier[other]
 
 
-KINDS = ["dropout", "linear", "convolution", "add"] * 3 + ["activation", "resample", "join"] * 2
-KINDS += [
-    "norm",
-    "permute",
-    "reshape",
-    "reshape",
-    "part",
-    "part",
-    "reduce",
-    "repeat",
-    "attend",
-    "branch",
-]
+KINDS = ["dropout", "linear", "convolution", "add"] * 3
+KINDS += ["activation", "resample", "join", "reshape", "part"] * 2
+KINDS += ["norm", "permute", "reduce", "repeat", "attend", "recur", "loop", "branch"]
 
 
 class Network(nn.Module):

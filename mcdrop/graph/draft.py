@@ -1,8 +1,9 @@
 """A graph while it is being rewritten, whose values know their shapes, makers and users."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -167,13 +168,21 @@ class Draft:
     # Changing the graph
 
     def replace(self, old: Value, new: Value) -> None:
-        """All that took `old` takes `new`, which must not depend on it. What is unused goes."""
-        assert (old.shape, old.is_sampled) == (new.shape, new.is_sampled)
-        for user in old.users:
-            user.inputs = [new if x is old else x for x in user.inputs]
-        new.users += old.users
-        old.users = []
-        self.discard(old, new)
+        self.replace_all([(old, new)])
+
+    def replace_all(self, replacements: Iterable[tuple[Value, Value]]) -> None:
+        """All that took an old value takes the new one, which must not depend on it.
+
+        What is then unused goes.
+        """
+        pairs = list(replacements)
+        for old, new in pairs:
+            assert (old.shape, old.is_sampled) == (new.shape, new.is_sampled)
+            for user in old.users:
+                user.inputs = [new if x is old else x for x in user.inputs]
+            new.users += old.users
+            old.users = []
+        self.discard(*itertools.chain(*pairs))
 
     def rewire(self, node: DraftNode, old: Value, new: Value) -> None:
         """One node takes `new`, which depends on `old`, in its place."""

@@ -242,5 +242,4 @@ def canonical(draft: Draft) -> None:
         if not isinstance(operation, Call) or isinstance(operation.function, private.OPERATORS):
             continue
         found = _READERS[name](draft, node) if name in _READERS else None
-        for old, new in zip(node.results, [found] if isinstance(found, Value) else found or []):
-            draft.replace(old, new)
+        draft.replace_all(zip(node.results, [found] if isinstance(found, Value) else found or []))

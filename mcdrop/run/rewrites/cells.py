@@ -15,7 +15,7 @@ from ...graph.draft import Draft, DraftNode, Value
 from ..recurrence import state_count
 from .canonical import is_plain
 from .eligible import fits_cpu_kernels
-from .recurrent import Direction, replace_all
+from .recurrent import Direction
 from .stacks import MOST_STACKED_ELEMENTS, stacked
 
 # The kernel packs the weights on each call, which pays if they are few or each is used this often.
@@ -115,7 +115,7 @@ def _replace(draft: Draft, run: Sequence[_Step], in_kernel: bool) -> None:
     replacements = dict(zip(run[-1].node.results, results))
     for index, h in enumerate(hidden) if keeps_output else ():
         replacements[h] = draft.reshape(draft.narrow(results[-1], 0, index, 1), *h.shape)
-    replace_all(draft, replacements.items())
+    draft.replace_all(replacements.items())
 
 
 def runs_of_cells(draft: Draft) -> None:

@@ -1,7 +1,7 @@
 """Gives LSTM, GRU and plain RNN layers to the recurrence kernel, a direction at a time."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -35,7 +35,7 @@ class Recurrence(Batched):
     keeps_output: bool
     drop: InnerDrop | None = None
     """On the input, which all samples then share."""
-    label = "recurrence"
+    label, has_weights = "recurrence", True
 
     @property
     def draws(self) -> bool:  # type: ignore[override]
@@ -88,15 +88,6 @@ class Direction(NamedTuple):
         operation = Recurrence(self.cell, self.step_axis, self.reverse, keeps_output, drop)
         inputs = [*self.initial, x, weight_ih, weight_hh, *biases]
         return draft.add_node(operation, inputs, specs).results
-
-
-def replace_all(draft: Draft, replacements: Iterable[tuple[Value, Value]]) -> None:
-    """Some of the old values may be unused, and then the new ones go too."""
-    new_values = []
-    for old, new in replacements:
-        draft.replace(old, new)
-        new_values.append(new)
-    draft.discard(*new_values)
 
 
 def _joined(draft: Draft, parts: Sequence[Value], axis: int) -> Value:
@@ -161,7 +152,7 @@ def _replace(draft: Draft, node: DraftNode, layers: list[list[Direction]]) -> No
     for index, old in enumerate(final):
         parts = [draft.reshape(results[index], 1, *old.shape[1:]) for results in made]
         replacements.append((old, _joined(draft, parts, 0)))
-    replace_all(draft, replacements)
+    draft.replace_all(replacements)
 
 
 def recurrent_layers(draft: Draft) -> None:

@@ -99,6 +99,14 @@ def test_a_cell_state_that_is_read_ends_a_run():
     assert names(rewritten(module, torch.randn(2, 5, 3))).count("Recurrence") == 2
 
 
+def test_only_the_last_cell_state_is_read():
+    def forward(m, x):
+        return m.cell(m.drop(x[:, 1]), m.cell(m.drop(x[:, 0])))[1]
+
+    draft = rewritten(Function(forward, cell=nn.LSTMCell(3, 9)), torch.randn(2, 2, 3))
+    assert work(draft) == ["StackedDrop", "Recurrence"]
+
+
 def test_dropout_on_the_state():
     def forward(m, x):
         state = x.new_ones(2, 9)
