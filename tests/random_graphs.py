@@ -200,10 +200,10 @@ class Network(nn.Module):
 
 
 @torch.no_grad()
-def check(seed):
+def check(seed, device="cpu"):
     """Returns what `explain` says of the route."""
-    network = Network(seed)
-    x, output = torch.randn(network.shape), ("identity",) * len(network.outputs)
+    network = Network(seed).to(device)
+    x, output = torch.randn(network.shape).to(device), ("identity",) * len(network.outputs)
     samples, shared = [3, 7, 30][seed % 3], seed % 5 == 0
     head = mcdrop.MCDropout(network, output=output, samples=samples, shared_masks=shared)
     try:
@@ -212,7 +212,7 @@ def check(seed):
         if "no active dropout" in str(error):  # a branch has gone back to the input
             return ""
         raise
-    replay, masks = Replay(graph), Masks(torch.tensor(seed), 2, shared, by_rule=True)
+    replay, masks = Replay(graph), Masks(torch.tensor(seed, device=device), 2, shared, by_rule=True)
     expected = replay.draw(replay.start([one.double() for one in constants]), masks, range(samples))
     call = {"seed": seed, "row_offset": 2}
     chunks = mock.patch.object(

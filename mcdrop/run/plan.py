@@ -129,9 +129,11 @@ class Plan:
                 node.operation.widths(describe(x), descriptions)  # type: ignore[union-attr]
 
     def run(self, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
-        if _first_tensor(constants).is_meta:
+        x = _first_tensor(constants)
+        if x.is_meta:
             return self.empty_results(constants, request)
-        return self.program(constants, masks.shared, request).run(constants, masks, request)
+        program = self.program(constants, masks.shared, request)
+        return program.run(constants, masks.on(x.device), request)
 
     def empty_results(self, constants: Sequence[Any], request: Request) -> Results:
         self.check(constants)

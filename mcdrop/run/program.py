@@ -1,6 +1,5 @@
 """A graph as it runs at given sizes: rewritten, in tiles of rows and chunks of samples."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,9 @@ from ..core import moments
 from ..core.masks import Masks, check_rows
 from ..core.meaning import Meaning
 from ..core.moments import Request, Results
-from ..graph import functions
-from ..graph.batched import Along, Batched, Narrow, Product, View
 from ..graph.chain import Chain
-from ..graph.draft import Draft, DraftNode
-from ..graph.graph import Drop
-from . import kernel, rewrites, tiles
+from ..graph.draft import Draft
+from . import kernel, labels, rewrites, tiles
 from .replay import Replay, Values, chain_in_torch
 from .summary import summarise
 from .whole import Whole
@@ -36,48 +32,6 @@ def sample_elements(draft: Draft, chains_in_torch: bool) -> int:
     return max(sizes)
 
 
-def _is_weight_layer(node: DraftNode) -> bool:
-    if isinstance(node.operation, Chain):
-        return any(step.name == "linear" for step in node.operation.steps)
-    if isinstance(node.operation, Batched) and node.operation.has_weights:
-        return True
-    name = "matmul" if isinstance(node.operation, Product) else node.name
-    has_weight = not all(x.is_sampled for x in node.inputs if x)
-    is_product = name in functions.MATRIX_PRODUCTS | {"addmm", "einsum"} and has_weight
-    is_layer = name in functions.WEIGHT_LAYERS | functions.RECURRENT | functions.CELLS
-    return is_layer or is_product or name.startswith("linear_")
-
-
-def _label(node: DraftNode, has_kernels: bool) -> str:
-    """For users."""
-    operation = node.operation
-    if isinstance(operation, Chain):
-        return "a chain in the kernel" if has_kernels else "a chain in PyTorch"
-    return node.name or (
-        operation.label
-        if isinstance(operation, Batched)
-        else "dropout"
-        if isinstance(operation, Drop)
-        else "noise"
-    )
-
-
-def _outsider(draft: Draft) -> str:
-    """The first node that keeps a weight layer out of the kernels, or splits their work."""
-    nodes = list(draft.sampled_nodes())
-    needed = set(filter(_is_weight_layer, nodes))
-    for node in reversed(nodes):
-        if node in needed:
-            needed.update(x.maker for x in node.inputs if x and x.maker)
-    for node in nodes:
-        # A linear layer stays with torch only where that is faster.
-        is_welcome = isinstance(node.operation, Along) and node.name in ("to", "linear")
-        is_welcome |= isinstance(node.operation, Chain | View | Narrow)
-        if node in needed and not is_welcome:
-            return f"`{_label(node, True)}`{f' in {node.owner}' * bool(node.owner)} is in the way"
-    return ""
-
-
 class _Chunks:
     """Draws a graph's samples a chunk at a time."""
 
@@ -87,11 +41,7 @@ class _Chunks:
         self.replay = Replay(draft.graph())
         self._run_chain = kernel.chain_in_kernel if draft.has_kernels else chain_in_torch
         self._samples = request.samples if self.replay.nodes else 1
-        self._labels = [
-            _label(node, draft.has_kernels)
-            for node in draft.sampled_nodes()
-            if not isinstance(node.operation, View | Narrow)
-        ]
+        self._work = labels.work_of(draft)
         elements = sample_elements(draft, not draft.has_kernels)
         nodes = draft.sampled_nodes()
         weights = max((x.size for one in nodes for x in one.inputs if x and not x.maker), default=0)
@@ -112,9 +62,7 @@ class _Chunks:
         return self.results(self.replay.start(constants), masks, request)
 
     def describe(self) -> str:
-        counts = collections.Counter(self._labels)
-        listed = ", ".join(name + f" ×{count}" * (count > 1) for name, count in counts.items())
-        return f"chunks of {self.size} samples, through {listed}"
+        return f"chunks of {self.size} samples, through {self._work}"
 
 
 def _rewritten(draft: Draft) -> Draft:
@@ -172,7 +120,7 @@ class Program:
         for rewrite in rewrites.BEFORE_TILES if may_rewrite else ():
             rewrite(draft)
         whole_draft = _rewritten(draft.copy()) if may_rewrite else draft
-        self.outsider = _outsider(whole_draft)
+        self.outsider = labels.outsider_of(whole_draft)
         self.whole = Whole.of(whole_draft) if draft.has_kernels else None
         self.runner: Whole | _Chunks | _Tiles = self.whole or _Chunks(whole_draft, request)
         if isinstance(self.runner, _Chunks) and may_rewrite:

@@ -92,5 +92,5 @@ class Whole:
 
     def run(self, constants: Sequence[Any], masks: Masks, request: Request) -> Results:
         x, *tensors = operands = self.operands(constants)
-        results = self.job(operands, masks.shared, request).run(x, tensors, masks.on(x.device))
+        results = self.job(operands, masks.shared, request).run(x, tensors, masks)
         return [tail.of(results, request, Chunk(masks, range(0))) for tail in self._tails]
