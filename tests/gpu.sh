@@ -15,13 +15,14 @@
 #   kernels    the hardware's primitives, and each kernel's results, streams and graphs
 #   memcheck   compute-sanitizer on each kernel, as are racecheck and synccheck
 #   float32    the nine heads against PyTorch with CUDA graphs, as are bfloat16 and tf32
+#   networks   the nine networks against uncompiled PyTorch
 #   tests      the other tests that need a GPU
 #
 # It exits with 1 if a stage failed, or else with 124 if time ran out. It uses no network. It needs
 # the CUDA toolkit on PATH, and a $PYTHON (python3) with the `test` and `bench` extras' packages.
 set -uo pipefail
 root=$(realpath "$(dirname "$0")/..")
-all=(build check benchmark kernels memcheck float32 bfloat16 tests racecheck synccheck tf32)
+all=(build check benchmark kernels memcheck float32 bfloat16 networks tests racecheck synccheck tf32)
 out=$root/build/gpu seconds=540 python=${PYTHON:-python3} stages=()
 device=cuda sizes=()
 grace=20 # seconds between interrupting a stage and killing it
@@ -73,6 +74,10 @@ run_stage() {
     float32 | bfloat16 | tf32)
       # One compiled opponent, since each takes nine cold compiles. `pytest bench` has them all.
       in_time "${pytest[@]}" bench/test_heads.py "${sizes[@]}" -k "$1 and $device and not compiled and not autotuned" \
+        --results "$out/$1.json" --benchmark-columns median
+      ;;
+    networks)
+      in_time "${pytest[@]}" bench/test_networks.py "${sizes[@]}" -k "nine and $device and not compiled" \
         --results "$out/$1.json" --benchmark-columns median
       ;;
   esac
