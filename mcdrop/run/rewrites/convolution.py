@@ -10,6 +10,12 @@ from ...graph.call import Call
 from ...graph.draft import Draft, DraftNode, Value
 
 
+def for_each_axis(setting: Any, axes: int) -> Shape:
+    """Torch also takes one number for all."""
+    values = tuple(setting) if isinstance(setting, tuple | list) else (setting,)
+    return values * (axes // len(values))
+
+
 class Convolution(NamedTuple):
     """In one group, on `[examples, channels, ...]`. A setting has an entry for each axis after."""
 
@@ -33,18 +39,13 @@ class Convolution(NamedTuple):
         defaults = {"bias": None, "stride": 1, "padding": 0, **last, "groups": 1, "dilation": 1}
         given = node.read("input", "weight", **defaults)
         window, padding = given["weight"].shape[2:], given["padding"]
-
-        def for_each_axis(value: Any) -> Shape:
-            values = tuple(value) if isinstance(value, tuple | list) else (value,)
-            return values * (len(window) // len(values))
-
-        stride, dilation = for_each_axis(given["stride"]), for_each_axis(given["dilation"])
+        stride, dilation = (for_each_axis(given[x], len(window)) for x in ("stride", "dilation"))
         reach = [step * (size - 1) for size, step in zip(window, dilation)]
         if given["groups"] != 1 or (padding == "same" and any(one % 2 for one in reach)):
             return None
         if isinstance(padding, str):
             padding = [one // 2 * (padding == "same") for one in reach]
-        settings = stride, for_each_axis(padding), dilation
+        settings = stride, for_each_axis(padding, len(window)), dilation
         tensors = given["input"], given["weight"], given["bias"]
         return Convolution(*tensors, *settings, node.result.shape, transposed)
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from ...core.native import _native
 from ...graph.batched import Along, Batched, ByExample, Chunk, Shape
 from ...graph.draft import Draft, DraftNode
+from .convolution import for_each_axis
 
-# The fields of a PoolingAxis of csrc/pooling.h, for the depth that an image lacks.
+# The fields of a PoolingAxis of csrc/pooling.h, for an axis that the input lacks.
 _FLAT = 1, 1, 1, 1, 0, 1
 _LONGEST_LINE = 1 << 30
 
@@ -41,14 +42,10 @@ class MaxPooling(Batched):
 def _axes(node: DraftNode) -> tuple[Shape, ...]:
     given = node.read("input", "kernel_size", stride=None, padding=0, dilation=1)
     inputs, outputs = node.inputs[0].shape[2:], node.result.shape[2:]
-
-    def for_each_axis(value: Any) -> Shape:
-        values = tuple(value) if isinstance(value, tuple | list) else (value,)
-        return values * (len(inputs) // len(values))
-
     window = given["kernel_size"]
     settings = window, given["stride"] or window, given["padding"], given["dilation"]
-    return *[_FLAT] * (3 - len(inputs)), *zip(inputs, outputs, *map(for_each_axis, settings))
+    each = [for_each_axis(setting, len(inputs)) for setting in settings]
+    return *[_FLAT] * (3 - len(inputs)), *zip(inputs, outputs, *each)
 
 
 def _is_relu(node: DraftNode | None) -> bool:
@@ -57,7 +54,9 @@ def _is_relu(node: DraftNode | None) -> bool:
 
 def pooling_in_kernel(draft: Draft) -> None:
     for node in draft.sampled_nodes() if draft.has_kernels and draft.device.type == "cpu" else ():
-        is_pooling = node.name in ("max_pool2d", "max_pool3d") and len(node.inputs) == 1
+        is_pooling = (
+            node.name in ("max_pool1d", "max_pool2d", "max_pool3d") and len(node.inputs) == 1
+        )
         if not (is_pooling and isinstance(node.operation, ByExample)):
             continue
         x, y = node.inputs[0], node.result

@@ -20,7 +20,9 @@ def pooled(x, *layers):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-@pytest.mark.parametrize("shape", [(3, 1, 9, 8), (2, 59, 31, 20), (2, 12, 5, 6, 7)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4, 13, 21), (3, 1, 9, 8), (2, 59, 31, 20), (2, 12, 5, 6, 7)], ids=str
+)
 def test_any_window(threads, shape, settings):
     threads(2)
     x = torch.randn(shape)
