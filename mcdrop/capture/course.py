@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import autocast, private
+from ..graph import functions
 from ..graph.call import Call, name_of, tensors_in
 from ..graph.chain import Description, describe
 from .interceptor import Site
@@ -36,6 +37,8 @@ class Entry(NamedTuple):
     """The descriptions of its results. If it gives no tensor, what it hands to Python instead."""
     blanks: list[Blank] | None
     """None unless its results are sampled, so that only their shapes matter. Empty for a write."""
+    is_sized_by_values: bool
+    """Whether it has to be computed all the same, to see that the shapes are as before."""
     container: type | None
     """Of the results, unless there is just a tensor."""
 
@@ -57,7 +60,7 @@ class Course:
         self.own: dict[int, Tensor] = {}
         """The module's tensors that the pass uses, by their numbers."""
         self.is_repeatable, self.allows_blanks = True, True
-        self._held = held
+        self._held, self._sampled = held, set[int]()
         self._numbers: dict[int, tuple[weakref.ref[Tensor], int]] = {}
 
     def add_tensor(self, tensor: Tensor) -> int:
@@ -90,9 +93,26 @@ class Course:
             return
         blanks = self._blanks(what, operands, result, made) if is_sampled else None
         container = None if isinstance(result, Tensor) else type(result)
+        is_sized = bool(blanks) and self._is_sized_by_values(what, operands, inputs)
+        self._sampled.update(results if is_sampled else ())
+        outcome = outcome_of(result, made)
         self.entries.append(
-            Entry(what, modes(), inputs, results, outcome_of(result, made), blanks, container)
+            Entry(what, modes(), inputs, results, outcome, blanks, is_sized, container)
         )
+
+    def _is_sized_by_values(
+        self, what: Call | Site, operands: Sequence[Any], inputs: list[int]
+    ) -> bool:
+        """The recorder has refused any shape that depends on a sampled value."""
+        deciding = [
+            (number in self._sampled, x.is_floating_point())
+            for x, number in zip(operands, inputs)
+            if isinstance(what, Call) and functions.may_be_sized_by(what.name, x.dtype, x.dim())
+        ]
+        if all(is_sampled for is_sampled, _ in deciding):
+            return False
+        self.allows_blanks &= (True, False) not in deciding  # a blank is no valid index
+        return True
 
     def _blanks(
         self, what: Call | Site, operands: Sequence[Any], result: Any, made: list[Tensor]

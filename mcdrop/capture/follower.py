@@ -102,7 +102,8 @@ class Follower(Interceptor):
         places = [place for place, one in enumerate(given) if not _is_fixed(one)]
         result = super().__torch_function__(function, types, args, kwargs)
         is_one_entry = self.position == position + 1 and type(result) is (entry.container or Tensor)
-        if entry.blanks and is_one_entry and all(id(given[place]) in numbers for place in places):
+        is_blank = entry.blanks and not entry.is_sized_by_values
+        if is_blank and is_one_entry and all(id(given[place]) in numbers for place in places):
             operands = [(place, numbers[id(given[place])]) for place in places]
             fixed = [None if place in places else one for place, one in enumerate(given)]
             self._track.spellings[position] = _Spelling(function, has_groups, fixed, operands)
@@ -127,9 +128,8 @@ class Follower(Interceptor):
             raise Strayed
         if not all(map(operator.is_, operands, map(self._tensors.__getitem__, entry.inputs))):
             raise Strayed
-        return self._advance(
-            entry, None if self.leaves_blanks and entry.blanks is not None else compute
-        )
+        is_blank = self.leaves_blanks and entry.blanks is not None and not entry.is_sized_by_values
+        return self._advance(entry, None if is_blank else compute)
 
     def _advance(self, entry: Entry, compute: Callable[[], Any] | None) -> Any:
         """Without `compute`, the results are blank."""

@@ -1,5 +1,7 @@
 """What torch's functions do, by the name that `name_of` gives them."""
 
+import torch
+
 from ..core import private
 
 CONVOLUTIONS = frozenset(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
@@ -96,6 +98,13 @@ def data_operands(name: str, count: int) -> range:
     if name in IGNORE_FIRST_OPERAND:
         return range(1, count)
     return range(min(1, count) if name in IGNORE_LATER_OPERANDS else count)
+
+
+def may_be_sized_by(name: str, dtype: torch.dtype | None, rank: int) -> bool:
+    """Whether the values of such an operand could decide the result's shape, as a mask's do."""
+    if dtype is None or name in ELEMENTWISE | {ATTENTION, "gather", "index_select", "embedding"}:
+        return False
+    return rank == 0 or not dtype.is_floating_point
 
 
 def convolution_axis(name: str) -> int:

@@ -12,6 +12,7 @@ from ..core.cache import remember
 from ..core.masks import Masks
 from ..core.meaning import result_dtype
 from ..core.moments import Request, Results
+from ..graph import functions
 from ..graph.call import Call
 from ..graph.chain import Chain, describe
 from ..graph.draft import Draft
@@ -42,6 +43,14 @@ def _moves(call: Call | None, device: torch.device) -> bool:
     given = [*call.args, *(value for _, value in call.kwargs)]
     places = [x for x in given if type(x) in (str, int) or isinstance(x, torch.device)]
     return call.name in ("cpu", "cuda") or any(place != device for place in places)
+
+
+def _is_sized_by_values(draft: Draft) -> bool:
+    return any(
+        functions.may_be_sized_by(node.name, x.dtype, len(x.shape))
+        for node in draft.nodes()
+        for x in (node.inputs if isinstance(node.operation, Call) else ())
+    )
 
 
 class Plan:
@@ -117,8 +126,10 @@ class Plan:
             return known
         is_on_one_device = self._is_on_one_device(constants)
         draft = self._draft(constants, request.samples, has_kernels and is_on_one_device)
+        # A recording is for one set of shapes, but a stored graph meets any values.
+        lasts = is_real and (bool(self.graph.specs) or not _is_sized_by_values(draft))
         program = Program(draft, request, is_on_one_device)
-        return remember(self._programs, key, program) if is_real else program
+        return remember(self._programs, key, program) if lasts else program
 
     def check(self, constants: Sequence[Any]) -> None:
         """Raises if the tensors do not fit a chain that takes them as they are."""

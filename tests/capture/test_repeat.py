@@ -89,9 +89,20 @@ def test_a_change_of_dtype_shows():
         lambda m, x: m.b(m.drop(x)) if x[0, 0] < 50 else m.b(m.drop(x).sin()),
         lambda m, x: m.b(m.drop(x)) * x.max().item(),
         lambda m, x: m.b(m.drop(x[x[:, 0] < 50])),
+        lambda m, x: (y := m.b(m.drop(x))[x[:, 0] < 50]).sum(0, keepdim=True) / len(y),
+        lambda m, x: m.b(m.drop(x)).repeat_interleave(1 + (x[:, 0] > 50), 0),
+        lambda m, x: (y := m.b(m.drop(x)))[x[:, 0] < 50, y[:1].argmax(1)][:, None],
         lambda m, x: [m.b(y := m.drop(x)), m.b(y + 1)][int(x[0, 0] > 50)],
     ],
-    ids=["a branch", "a number", "a shape", "another output"],
+    ids=[
+        "a branch",
+        "a number",
+        "a shape",
+        "a mask",
+        "counts",
+        "a mask and an index",
+        "another output",
+    ],
 )
 @torch.no_grad()
 def test_a_course_that_depends_on_values(forward):
