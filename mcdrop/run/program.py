@@ -16,7 +16,7 @@ from .replay import Replay, Values, chain_in_torch
 from .summary import summarise
 from .whole import Whole
 
-# On a CPU, a chunk may be as large as the weights that it has to read, up to this many elements.
+# On a CPU, a chunk may be half as large as the weights that it reads, up to this many elements.
 MOST_CPU_CHUNK_ELEMENTS = 1 << 22
 
 
@@ -46,7 +46,7 @@ class _Chunks:
         nodes = draft.sampled_nodes()
         weights = max((x.size for one in nodes for x in one.inputs if x and not x.maker), default=0)
         room = moments.chunk_elements(draft.device)
-        self.room = max(room, min(weights, MOST_CPU_CHUNK_ELEMENTS)) / elements
+        self.room = max(room, min(weights // 2, MOST_CPU_CHUNK_ELEMENTS)) / elements
         """For how many samples."""
         most = max(1, min(int(self.room), moments.CHUNK_SAMPLES))
         self.size = -(-self._samples // -(-self._samples // most))
