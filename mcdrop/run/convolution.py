@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..core.native import _native
+from .strided import check
 
 PANEL_OUTPUTS = _native.CONVOLUTION_PANEL_OUTPUTS
 
@@ -56,6 +57,33 @@ def _strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+def _margins(phases: Sequence[Phase], size: int) -> tuple[int, int]:
+    """The padding that they reach into, before and after an axis of that size."""
+    first = min(min(one.reach) for one in phases)
+    last = max(max(one.reach) + (len(one.outputs) - 1) * one.input_step for one in phases)
+    return max(0, -first), max(0, last + 1 - size)
+
+
+class _Axis(NamedTuple):
+    """A phase, with the margin before it and the strides of its axis."""
+
+    phase: Phase
+    margin: int
+    input_stride: int
+    output_stride: int
+
+    def tap_offsets(self) -> list[int]:
+        return [(place + self.margin) * self.input_stride for place in self.phase.reach]
+
+    def input_offsets(self) -> range:
+        step = self.phase.input_step * self.input_stride
+        return range(0, len(self.phase.outputs) * step, step)
+
+    def output_offsets(self) -> range:
+        outputs, stride = self.phase.outputs, self.output_stride
+        return range(outputs.start * stride, outputs.stop * stride, outputs.step * stride)
+
+
 class Convolver:
     """A convolution at given sizes. Shapes are `[rows, channels, ...]`, as in torch."""
 
@@ -63,57 +91,37 @@ class Convolver:
         self, before: Sequence[int], after: Sequence[int], axes: Sequence[Sequence[Phase]]
     ) -> None:
         """`axes` has the phases of each."""
-        reached = [
-            [
-                place + i * one.input_step
-                for one in own
-                for place in one.reach
-                for i in (0, len(one.outputs) - 1)
-            ]
-            for own in axes
-        ]
-        self._margins = [
-            (max(0, -min(own)), max(0, max(own) + 1 - size))
-            for own, size in zip(reached, before[2:])
-        ]
+        self._before, self._after = tuple(before), (after[0], *after[2:], after[1])
+        self._margins = list(map(_margins, axes, before[2:]))
         sides = [size + sum(margins) for size, margins in zip(before[2:], self._margins)]
-        self._after = after[0], *after[2:], after[1]
-        inputs, outputs = _strides([1, before[0], *sides, before[1]]), _strides([1, *self._after])
+        self._input_strides = _strides([1, before[0], *sides, before[1]])
         self._phases = list(itertools.product(*axes))
         self._tables: list[numpy.ndarray] = []
         """Which the jobs point to."""
-        self._jobs = []
-        for phase in self._phases:
-            own = list(zip(phase, self._margins, inputs[2:], outputs[2:]))
-            taps = _sums([[(i + low) * step for i in one.reach] for one, (low, _), step, _ in own])
-            *lines, (last, _, input_step, output_step) = own
-            starts = [
-                _sums(
-                    [
-                        [i * one.input_step * step for i in range(len(one.outputs))]
-                        for one, _, step, _ in lines
-                    ]
-                ),
-                _sums([[i * step for i in one.outputs] for one, _, _, step in lines])
-                + last.outputs[0] * output_step,
-            ]
-            self._tables += taps, numpy.stack(starts, 1)
-            job = _native.Convolution(
-                rows=before[0],
-                channels=before[1],
-                outputs=after[1],
-                taps=len(taps),
-                lines=len(starts[0]),
-                line_length=len(last.outputs),
-                tap_offsets=taps.ctypes.data,
-                line_starts=self._tables[-1].ctypes.data,
-                strides=[
-                    (inputs[0], outputs[0]),
-                    (inputs[1], outputs[1]),
-                    (last.input_step * input_step, last.outputs.step * output_step),
-                ],
-            )
-            self._jobs.append(job)
+        self._jobs = list(map(self._job, self._phases))
+
+    def _job(self, phases: Sequence[Phase]) -> _native.Convolution:
+        """A line runs along the last axis."""
+        inputs, outputs = self._input_strides, _strides([1, *self._after])
+        margins = [before for before, _ in self._margins]
+        *others, last = axes = list(map(_Axis, phases, margins, inputs[2:], outputs[2:]))
+        taps = _sums([axis.tap_offsets() for axis in axes])
+        input_starts = _sums([axis.input_offsets() for axis in others])
+        output_starts = _sums([axis.output_offsets() for axis in others]) + last.output_offsets()[0]
+        starts = numpy.stack([input_starts, output_starts], 1)
+        self._tables += taps, starts
+        along_a_line = last.input_offsets().step, last.output_offsets().step
+        return _native.Convolution(
+            rows=self._before[0],
+            channels=self._before[1],
+            outputs=self._after[-1],
+            taps=len(taps),
+            lines=len(starts),
+            line_length=len(last.phase.outputs),
+            tap_offsets=taps.ctypes.data,
+            line_starts=starts.ctypes.data,
+            strides=[*zip(inputs[:2], outputs[:2]), along_a_line],
+        )
 
     def packed_size(self, weight: Sequence[int]) -> int:
         taps = sum(math.prod(len(one.taps) for one in phase) for phase in self._phases)
@@ -142,7 +150,11 @@ class Convolver:
         """`x` may have an axis of samples. `keep` is `[samples, rows, channels]`, and the channels
         that it keeps are multiplied by `scale`.
         """
-        channels = x.shape[-1 - len(self._margins)]
+        is_shared = x.dim() == len(self._before)
+        expected = self._before if is_shared else (samples, *self._before)
+        check(x)
+        if x.shape != expected:
+            raise ValueError(f"the convolution takes {list(expected)}, but got {list(x.shape)}")
         x = x.movedim(-1 - len(self._margins), -1)
         if any(map(any, self._margins)):
             x = functional.pad(x, [0, 0, *itertools.chain(*reversed(self._margins))])
@@ -153,8 +165,6 @@ class Convolver:
         weights = bias + panel_bytes
         for job, taps in zip(self._jobs, self._tables[::2]):
             addresses = x.data_ptr(), output.data_ptr(), weights, bias, mask
-            job.run_cpu(
-                samples, x.dim() == len(self._after), addresses, scale, threads, instruction_set
-            )
-            weights += panel_bytes * channels * len(taps)
+            job.run_cpu(samples, is_shared, addresses, scale, threads, instruction_set)
+            weights += panel_bytes * self._before[1] * len(taps)
         return output.movedim(-1, 2)

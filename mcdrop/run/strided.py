@@ -1,4 +1,4 @@
-"""Hands tensors to the recurrence and attention kernels as they lie in memory."""
+"""Hands tensors to the float32 CPU kernels as they lie in memory."""
 
 import torch
 from torch import Tensor

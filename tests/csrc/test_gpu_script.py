@@ -22,7 +22,10 @@ def pytest_runtest_call(item):
         os.kill(os.getppid(), signal.SIGALRM)
         time.sleep(60)
 """
-STAGES = "build check benchmark kernels memcheck float32 bfloat16 networks tests racecheck synccheck tf32"
+STAGES = (
+    "build check benchmark kernels memcheck float32 bfloat16 networks tests "
+    "racecheck synccheck tf32"
+)
 
 
 def rehearse(folder, *arguments, **environment):

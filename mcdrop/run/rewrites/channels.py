@@ -8,6 +8,8 @@ from ...graph.draft import Draft, DraftNode, Value
 from ...graph.graph import Drop
 from .canonical import is_plain
 
+_ZERO_AT_ZERO = {"elu", "selu", "celu", "gelu", "silu", "mish", "tanh", "hardswish", "relu6"}
+
 
 def channel_drop(value: Value) -> Drop | None:
     """The channel dropout on `[examples, channels, ...]` that made it, if one did."""
@@ -36,26 +38,13 @@ def _commutes(node: DraftNode) -> bool:
 
 
 def _keeps_zeros(node: DraftNode) -> bool:
-    # The result is rounded twice more, which 16 bits cannot afford.
-    if not isinstance(node.operation, Along) or node.result.dtype not in (
-        torch.float32,
-        torch.float64,
-    ):
+    is_precise = node.result.dtype in (torch.float32, torch.float64)  # it is rounded twice more
+    if not is_precise or not isinstance(node.operation, Along):
         return False
     if node.name == "hardtanh":
         given = node.read("input", min_val=-1, max_val=1)
         return bool(given["min_val"] <= 0 <= given["max_val"])
-    return node.name in (
-        "elu",
-        "selu",
-        "celu",
-        "gelu",
-        "silu",
-        "mish",
-        "tanh",
-        "hardswish",
-        "relu6",
-    )
+    return node.name in _ZERO_AT_ZERO
 
 
 def late_channel_masks(draft: Draft) -> None:

@@ -67,9 +67,8 @@ def kernel_pays(draft: Draft, layer: Convolution) -> bool:
         work = min(work, work / taps + 1 / draft.samples)
     is_on_images = len(layer.window) == 2 and not layer.transposed and layer.shape[1] > 8
     terms = x.shape[1] * taps * math.prod(layer.shape)
-    spared = MASK_COST * x.size * bool(drop) + START_COST / min(
-        draft.samples, moments.CHUNK_SAMPLES
-    )
+    samples_in_a_call = min(draft.samples, moments.CHUNK_SAMPLES)
+    spared = MASK_COST * x.size * bool(drop) + START_COST / samples_in_a_call
     theirs = TORCH_TIME_ON_IMAGES if is_on_images else TORCH_TIME
     return work * terms < theirs * terms + spared
 
