@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from typing import ClassVar
 
 import torch
 from architectures import (
@@ -27,6 +28,8 @@ class Network:
     class_axis: int = -1
     tiny: partial | None = None
     """What takes the place of a large model in a run for errors alone."""
+    has_heavy_tails: ClassVar[bool] = False
+    """Whether rare samples make up most of σ, as in a confident, trained model."""
 
     def __str__(self):
         return self.name

@@ -22,8 +22,8 @@ def ratios(result):
 
 def summaries(results):
     return (
-        f"Against the best: {summary(results, RIVALS)}\n"
-        f"Against the best uncompiled: {summary(results, UNCOMPILED)}"
+        f"- Against the best. {summary(results, RIVALS)}\n"
+        f"- Against the best uncompiled. {summary(results, UNCOMPILED)}"
     )
 
 
@@ -76,7 +76,7 @@ def random(results, seed):
     ]
     timed = ["first call", "mcdrop", "best", "best uncompiled"]
     headings = ["network", "input", "T", *timed, "ratio", "uncompiled"]
-    return f"Seed {seed}.\n{summaries(results)}\n\n{table(headings, rows)}{left_out(results)}"
+    return f"Seed {seed}.\n\n{summaries(results)}\n\n{table(headings, rows)}{left_out(results)}"
 
 
 def pretrained(results):

@@ -35,6 +35,8 @@ def monai(name, **settings):
 
 
 class OnTokens(Network):
+    has_heavy_tails = True
+
     def build(self):
         return super().build()[0], torch.randint(VOCABULARY.start, VOCABULARY.stop, self.shape)
 
