@@ -1,8 +1,8 @@
-"""The tables of docs/acting-performance.md."""
+"""The tables of docs/performance-acting.md."""
 
 from tables import figure, table, times
 
-PAGE = "acting-performance.md"
+PAGE = "performance-acting.md"
 RIVALS = ("loop", "batch", "vmap")
 
 

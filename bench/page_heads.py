@@ -1,9 +1,9 @@
-"""The tables and plots of docs/performance.md."""
+"""The tables and plots of docs/performance-heads.md."""
 
 from plots import plot_against_samples, plot_ratios
 from tables import figure, summary, table, times
 
-PAGE = "performance.md"
+PAGE = "performance-heads.md"
 RIVALS = ("batched", "compiled", "graphed", "autotuned")
 
 

@@ -1,8 +1,8 @@
-"""The tables of docs/networks.md."""
+"""The tables of docs/performance-networks.md."""
 
 from tables import figure, summary, table, times
 
-PAGE = "networks.md"
+PAGE = "performance-networks.md"
 UNCOMPILED = ("loop", "batch", "vmap")
 RIVALS = (*UNCOMPILED, "compiled loop", "compiled batch")
 CALLS = ("head(x)", "mcdrop.predict", "predict_dataset")

@@ -1,4 +1,4 @@
-"""The pictures of docs/performance.md."""
+"""The pictures of docs/performance-heads.md."""
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter

@@ -1,4 +1,4 @@
-"""Early stopping, Gaussian outputs and active learning, for docs/acting-performance.md."""
+"""Early stopping, Gaussian outputs and active learning, for docs/performance-acting.md."""
 
 import pytest
 from arenas import TaskArena

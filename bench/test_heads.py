@@ -1,4 +1,4 @@
-"""The heads, and what they are timed against. A run of this file gives docs/performance.md."""
+"""The heads, and what they are timed against. A run gives docs/performance-heads.md."""
 
 from dataclasses import replace
 

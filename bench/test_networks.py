@@ -1,4 +1,4 @@
-"""Whole networks with dropout throughout. A run of this file gives docs/networks.md."""
+"""Whole networks with dropout throughout. A run of this file gives docs/performance-networks.md."""
 
 import pytest
 from arenas import NetworkArena
