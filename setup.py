@@ -3,6 +3,9 @@
 MCDROP_CUDA         1: fail without nvcc; 0: leave the CUDA kernel out; unset: build it if possible
 MCDROP_CUDA_ARCHS   such as "80 90"; the default is one of each family that nvcc knows
 MCDROP_STRICT       1: compiler warnings, register spills and local memory are errors
+MCDROP_WHEEL        1: link no OpenMP runtime, and use the one that torch has loaded
+
+Where the tools are missing, the package is installed without its kernels.
 """
 
 import contextlib
@@ -15,6 +18,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import ninja
@@ -25,6 +29,15 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path(__file__).resolve().parent / "csrc"
 STRICT = os.environ.get("MCDROP_STRICT") == "1"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
+HOST = [*CXX, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-fno-math-errno"]
+PYTHON_HEADERS = ["-isystem", sysconfig.get_path("include")]
+OPENMP_RUNTIME = [] if os.environ.get("MCDROP_WHEEL") == "1" else ["-fopenmp"]
+PROBE = """
+#include <Python.h>
+#include <omp.h>
+#include <optional>
+std::optional<int> threads() { return omp_get_max_threads(); }
+"""
 
 # csrc/cpu/dispatch.h asks the processor for the same features.
 AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mpopcnt"]
@@ -38,6 +51,29 @@ INSTRUCTION_SETS: dict[str, dict[str, list[str]]] = {
 # The oldest release with nvcc on PyPI, so that every driver of that family can run its PTX.
 NVCC_PARTS = ["cuda-nvcc", "cuda-runtime", "cuda-cccl", "cuda-crt", "nvvm"]
 NVCC_PACKAGES, NVCC_DRIVER = [f"nvidia-{part}==13.0.*" for part in NVCC_PARTS], 13000
+
+
+def missing_tools() -> str:
+    """Judged by a program that is none of ours, so that a fault in the kernels fails the build."""
+    if sys.platform != "linux":
+        return f"they are written for Linux, and this is {sys.platform}"
+    if shutil.which(CXX[0]) is None:
+        return f"there is no compiler called {CXX[0]}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*HOST, *PYTHON_HEADERS, "-shared", "-xc++", "-", "-o", f"{folder}/probe.so"]
+        probe = subprocess.run(command, input=PROBE, text=True, capture_output=True)
+    return f"{CXX[0]} fails on a small program\n{probe.stderr}" if probe.returncode else ""
+
+
+def extensions() -> list[Extension]:
+    cause = missing_tools()
+    if not cause:
+        return [Extension("mcdrop._native", [])]
+    message = f"mcdrop's kernels cannot be built, because {cause}"
+    if STRICT or "1" in (os.environ.get("MCDROP_CUDA"), os.environ.get("MCDROP_WHEEL")):
+        sys.exit(message)
+    print(message, file=sys.stderr)
+    return []
 
 
 def driver_version() -> int:
@@ -98,10 +134,8 @@ def cuda_compiler(nvcc: str) -> list[str]:
 class NinjaBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
         nvcc = find_nvcc()
-        host = [*CXX, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp"]
-        host += ["-fno-math-errno", *(["-Wall", "-Wextra", "-Werror"] if STRICT else [])]
-        bindings = [*host, "-isystem", pybind11.get_include()]
-        bindings += ["-isystem", sysconfig.get_path("include")]
+        host = [*HOST, *(["-Wall", "-Wextra", "-Werror"] if STRICT else [])]
+        bindings = [*host, "-isystem", pybind11.get_include(), *PYTHON_HEADERS]
         objects = {}
         if nvcc:
             objects["cuda.o"] = ("cuda/launch.cu", cuda_compiler(nvcc))
@@ -113,7 +147,8 @@ class NinjaBuild(build_ext):
                 command = [*host, *flags, f"-DMCDROP_{part.upper()}={name}_{part}"]
                 objects[f"{name}_{part}.o"] = (f"cpu/{part}.cpp", command)
         # nvcc links its runtime statically. Hiding those symbols keeps them apart from torch's.
-        link = [nvcc, "-Xcompiler=-fopenmp"] if nvcc else [*CXX, "-fopenmp"]
+        link = [nvcc] if nvcc else [*CXX]
+        link += [f"-Xcompiler={flag}" if nvcc else flag for flag in OPENMP_RUNTIME]
         if nvcc:  # where the compiler from PyPI keeps that runtime
             link.append(f"-L{Path(nvcc).resolve().parents[1] / 'lib'}")
         link += ["-shared", "-Xlinker", "--exclude-libs=ALL"]
@@ -139,7 +174,7 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    ext_modules=[Extension("mcdrop._native", [])],
+    ext_modules=extensions(),
     cmdclass={"build_ext": NinjaBuild},
     setup_requires=build_requirements(),
 )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from . import FusedMCHead, benchmark, reference
 from .baseline import BatchedHead, milliseconds
 from .capture.passes import Arguments
-from .core.native import _native, device_obstacle
+from .core.native import IS_BUILT, NOT_BUILT, _native, device_obstacle
 from .run import first_use
 from .run.kernel import ROUTES
 
@@ -81,6 +81,9 @@ def main() -> int:
     print(
         f"mcdrop {version('mcdrop')}, torch {torch.__version__}, Python {platform.python_version()}"
     )
+    if not IS_BUILT:
+        print(NOT_BUILT)
+        return 1
     print(f"CPU kernels: {', '.join(_native.INSTRUCTION_SETS)}; {torch.get_num_threads()} threads")
     print(f"CUDA kernel: {_native.CUDA_BUILD or 'not built'}")
     devices, passed = ["cpu"], []

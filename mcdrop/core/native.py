@@ -1,21 +1,28 @@
 """The native module, and which devices it serves."""
 
 import functools
+import importlib.util
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from . import private
 
-try:
+IS_BUILT = importlib.util.find_spec(".._native", __package__) is not None
+NOT_BUILT = (
+    f"mcdrop's kernels are not built in {Path(__file__).parents[1]}. They need Linux, Python's "
+    "headers and a C++17 compiler with OpenMP; with those, install mcdrop again, with "
+    "--no-cache-dir. In a checkout, run `pip install -e .`, or leave the folder"
+)
+if TYPE_CHECKING or IS_BUILT:
     from .. import _native as _native
-except ImportError as error:
-    raise ImportError(
-        f"mcdrop's kernels are not built in {Path(__file__).parents[1]}. In a checkout, either run "
-        "`pip install -e .`, or leave the folder so that Python finds the installed package"
-    ) from error
 
-MAX_WIDTH = _native.MAX_WIDTH
+    MAX_WIDTH, route_variable = _native.MAX_WIDTH, _native.route_variable
+else:  # every device then has an obstacle, so nothing reaches for a kernel
+    _native, MAX_WIDTH, route_variable = None, sys.maxsize, lambda: None
+
 DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 _faults: dict[torch.device, str] = {}
@@ -24,6 +31,8 @@ _faults: dict[torch.device, str] = {}
 @functools.cache
 def device_obstacle(device: torch.device) -> str:
     """Why the kernels cannot run there, or nothing if they can."""
+    if not IS_BUILT:
+        return NOT_BUILT
     if device in _faults:
         return _faults[device]
     if device.type == "cpu":

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.native import _native
+from ..core.native import IS_BUILT, _native
 from .strided import check
 
-PANEL_OUTPUTS = _native.CONVOLUTION_PANEL_OUTPUTS
+PANEL_OUTPUTS = _native.CONVOLUTION_PANEL_OUTPUTS if IS_BUILT else 1
 
 
 class Phase(NamedTuple):
@@ -100,7 +100,7 @@ class Convolver:
         """Which the jobs point to."""
         self._jobs = list(map(self._job, self._phases))
 
-    def _job(self, phases: Sequence[Phase]) -> _native.Convolution:
+    def _job(self, phases: Sequence[Phase]) -> "_native.Convolution":
         """A line runs along the last axis."""
         inputs, outputs = self._input_strides, _strides([1, *self._after])
         margins = [before for before, _ in self._margins]

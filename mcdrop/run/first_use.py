@@ -160,10 +160,14 @@ def obstacle(device: torch.device) -> str:
     with _lock:
         if device not in _verdicts:
             _verdicts[device] = _checked(device) if needs_check else verdict
+            if not native.IS_BUILT:
+                _unreported[device] = verdict
     return _verdicts[device]
 
 
 def check_for_masks(device: torch.device) -> None:
     """For a call that has no chain for the kernels, and so no other warning of their fault."""
     if obstacle(device) and (reason := _unreported.pop(device, "")):
-        warnings.warn(f"mcdrop: masks are drawn in PyTorch, because {reason}", stacklevel=2)
+        warnings.warn(
+            f"mcdrop: masks and layers are left to PyTorch, because {reason}", stacklevel=2
+        )

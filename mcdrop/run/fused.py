@@ -17,7 +17,7 @@ class FusedJob(Job):
     def _prepare(self, chain: Chain, x: Description, tensors: Sequence[Description | None]) -> None:
         self._native = self._native_job()
 
-    def _native_job(self, **changes: Any) -> _native.Job:
+    def _native_job(self, **changes: Any) -> "_native.Job":
         return _native.Job(**self.sizes | changes, allow_tf32=self.allow_tf32)
 
     def fill(

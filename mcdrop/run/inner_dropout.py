@@ -39,7 +39,7 @@ class Dropout(NamedTuple):
         rows, positions = self.places.unbind(-1)
         return torch.stack([self.masks.row_indices[rows], positions], -1)
 
-    def native(self) -> _native.Dropout:
+    def native(self) -> "_native.Dropout":
         drop, places, masks, first_sample = self
         if not can_draw(drop):
             raise ValueError(f"the kernel cannot draw the masks of {drop}")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.masks import Masks
 from ..core.moments import Request
-from ..core.native import DTYPES, _native
+from ..core.native import DTYPES, IS_BUILT, NOT_BUILT, _native, route_variable
 from ..graph.chain import LAYERS, Chain, Description, Tensors, describe
 from . import costs, first_use
 from .fused import FusedAfterPrefix, FusedJob
@@ -24,13 +24,15 @@ Preferences = tuple[str | None, bool]
 
 
 def tensor_obstacle(dtype: torch.dtype, device: torch.device) -> str:
-    if _native.route_variable() == "pytorch":
+    if route_variable() == "pytorch":
         return 'MCDROP_ROUTE is "pytorch"'
     return first_use.obstacle(device) if dtype in DTYPES else f"there is no kernel for {dtype}"
 
 
 @functools.lru_cache(maxsize=256)
 def length_obstacle(chain: Chain) -> str:
+    if not IS_BUILT:
+        return NOT_BUILT
     names = [step.name for step in chain.steps]
     layers = sum(map(names.count, LAYERS))
     norms = names.count("layer_norm") + names.count("batch_norm")
@@ -53,7 +55,7 @@ def obstacle(chain: Chain, dtype: torch.dtype, device: torch.device) -> str:
 def preferences(x: Tensor) -> Preferences:
     """They can change between calls, so whatever keeps a job has them in its key."""
     tf32 = x.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return _native.route_variable(), tf32
+    return route_variable(), tf32
 
 
 def _cheaper_route(

@@ -107,7 +107,7 @@ class Stage(NamedTuple):
     """A bias, and then steps that take each unit by itself."""
 
     sizes: dict[str, Any]
-    native: _native.Job
+    native: "_native.Job"
     bias: int | None
     tensors: list[int]
     """Its steps'. These two are places among the operands."""

@@ -90,7 +90,7 @@ def test_a_head_that_only_draws_masks_is_checked_too(head_and_input, monkeypatch
     fused, x = head_and_input
     monkeypatch.setattr(_native.MaskJob, "run_cpu", fail_to_launch)
     head = MCDropout(fused._module, output="softmax", samples=10)
-    with pytest.warns(UserWarning, match="masks are drawn in PyTorch.*planted") as warned:
+    with pytest.warns(UserWarning, match="are left to PyTorch.*planted") as warned:
         got = head.predict(x, **CASE.call)
     assert len(warned) == 1
     assert_accurate(got, head, x, **CASE.call)
