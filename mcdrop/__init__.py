@@ -9,6 +9,7 @@ from .acquisition import acquire
 from .dataset import predict_dataset, sample_dataset
 from .head import FusedMCHead
 from .inference import predict, sample
+from .methods import dropout_on
 from .prediction import Prediction
 from .run import stored as _stored  # noqa: F401 (it defines an operator)
 from .sampler import MCDropout
@@ -24,6 +25,7 @@ __all__ = [
     "MCDropout",
     "Prediction",
     "acquire",
+    "dropout_on",
     "predict",
     "predict_dataset",
     "reference",

@@ -20,7 +20,7 @@ from .core.masks import Masks
 from .core.moments import Request, Results
 from .core.tolerance import Rule
 from .run import first_use, kernel
-from .run.route import GraphRoute, Route, results_of
+from .run.route import EXPORTERS, GraphRoute, Route, results_of
 from .run.stopping import results_until
 from .settings import Settings
 from .shortcut import Shortcut
@@ -44,7 +44,8 @@ class Engine:
         self._repeats: tuple[Settings, Repeats] | None = None
         self._warned: set[str] = set()
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
+        """Once for each message."""
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(f"mcdrop: {message}", stacklevel=5)
@@ -53,7 +54,7 @@ class Engine:
         if obstacle and device and not self.expects_fusing:
             first_use.check_for_masks(device)
         elif obstacle and self.expects_fusing:
-            self._warn(
+            self.warn(
                 f"this head is not fused, because {obstacle}. PyTorch takes over from the "
                 "kernel where it must, with the same statistics. mcdrop.MCDropout does that "
                 "without a warning."
@@ -140,10 +141,10 @@ class Engine:
         self.was_fused = not obstacle
         try:
             for note in bound.notes:
-                self._warn(note)
+                self.warn(note)
             if bound.slow:
                 start = "this head is not fused, and" if self.expects_fusing else "this module"
-                self._warn(f"{start} runs whole once for each sample, because {bound.slow}")
+                self.warn(f"{start} runs whole once for each sample, because {bound.slow}")
             else:
                 self.warn_unfused(obstacle, call.device)
         except Warning:  # the caller has made it an error
@@ -204,7 +205,7 @@ def _bind_for_export(call: ModuleCall, wishes: Wishes) -> Bound:
     if not private.is_faking():
         raise RuntimeError(
             "a module with code of its own cannot be sampled under torch.jit.trace or a tracer on "
-            "real tensors; use torch.export or torch.compile"
+            f"real tensors; {EXPORTERS}"
         )
     knowledge = Knowledge()
     with private.untraced():

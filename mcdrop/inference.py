@@ -1,6 +1,7 @@
 """Predictions and draws from a whole model."""
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +13,15 @@ from .core.checks import checked_integer, checked_seed
 from .core.masks import ROW_LIMIT
 from .sampler import MCDropout, check_no_tolerance
 
+Model = Callable[..., Any]
+"""A module, or anything that calls one, such as a pipeline."""
 
-def _names_of_heads(model: nn.Module) -> dict[str, str]:
+
+def _names_of_heads(model: Model) -> dict[str, str]:
     """By their keys. The names are those from before torch.compile."""
-    names = {}
+    names = dict[str, str]()
+    if not isinstance(model, nn.Module):
+        return names
     for name, module in private.compiled_module_of(model).named_modules():
         if isinstance(module, MCDropout):
             names[module._engine.key] = private.without_compiled_parts(name)
@@ -23,12 +29,12 @@ def _names_of_heads(model: nn.Module) -> dict[str, str]:
 
 
 def collect(
-    model: nn.Module, collector: Collector, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Model, collector: Collector, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[tuple[str, Any]]:
     """Calls the model, and returns what the collector found: one thing for each head that ran."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
-    if model.training:
+    if not callable(model):
+        raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module or a function")
+    if isinstance(model, nn.Module) and model.training:
         raise RuntimeError(
             "the model is in train mode, where heads do not sample; call model.eval()"
         )
@@ -46,13 +52,13 @@ def collect(
         calls = max(collections.Counter(key for key, _ in collector.found).values())
         raise RuntimeError(
             f"the model made {calls} calls to one FusedMCHead; call head.predict(features) on the "
-            "features that you want"
+            "features that you want, or give a pipeline one batch at a time"
         )
     return collector.found
 
 
 def _results(
-    model: nn.Module, collector: Collector, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: Model, collector: Collector, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     seed, row_offset = collector.seed, collector.row_offset
     if isinstance(model, MCDropout) and not model.training and not private.has_hooks(model):
@@ -77,7 +83,7 @@ def _results(
 
 
 def predict(
-    model: nn.Module,
+    model: Model,
     /,
     *args: Any,
     samples: int | None = None,
@@ -88,13 +94,14 @@ def predict(
 ) -> Any:
     """Calls `model(*args, **kwargs)` once, and returns what `predict` gives for the head inside it.
 
-    If several heads run, it returns a dict of that, by each head's name in the model.
+    If several heads run, it returns a dict of that, by each head's name in the model. The model may
+    also be anything else that calls one head once, such as a pipeline.
     """
     return _results(model, Collector(samples, seed, row_offset, tolerance=tolerance), args, kwargs)
 
 
 def sample(
-    model: nn.Module,
+    model: Model,
     /,
     *args: Any,
     samples: int | None = None,

@@ -26,7 +26,7 @@ from .prediction import Prediction, with_noise
 from .run.program import row_axis
 from .run.stopping import counts_of_all
 from .run.subsets import Subsets
-from .sampler import MCDropout, arguments_of, check_no_tolerance
+from .sampler import MCDropout, check_no_tolerance
 
 # These may return a view, which must be one of the tensor itself.
 _KEEP_THEIR_OPERANDS = functions.METADATA | functions.RESHAPES | functions.PERMUTATIONS
@@ -91,7 +91,7 @@ def _draws(
 
 def sample(
     head: MCDropout,
-    x: Any = None,
+    /,
     *args: Any,
     seed: int,
     samples: int | None = None,
@@ -101,7 +101,7 @@ def sample(
 ) -> Any:
     """What `head.sample` returns."""
     check_no_tolerance(kwargs)
-    outputs = _draws(head, arguments_of(x, args, kwargs), samples, seed, row_offset, dtype)
+    outputs = _draws(head, Arguments(args, kwargs), samples, seed, row_offset, dtype)
     return in_form_of(head._settings.output, [draws for draws, _ in outputs])
 
 
@@ -170,7 +170,7 @@ def _stopped(
 
 def predict(
     head: MCDropout,
-    x: Any = None,
+    /,
     *args: Any,
     seed: int,
     samples: int | None = None,
@@ -180,7 +180,7 @@ def predict(
     **kwargs: Any,
 ) -> Any:
     """What `head.predict` returns. With a tolerance, it first draws as many samples as the cap."""
-    arguments, settings = arguments_of(x, args, kwargs), head._settings
+    arguments, settings = Arguments(args, kwargs), head._settings
     rule = settings.rule(tolerance)
     outputs = _draws(head, arguments, samples, seed, row_offset, dtype)
     if rule is None:

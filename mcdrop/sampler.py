@@ -1,6 +1,7 @@
 """MCDropout: the calls that users make."""
 
 import dataclasses
+import types
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,24 +10,25 @@ from torch import Tensor, nn
 
 from .capture.bind import bind
 from .capture.bound import Form
+from .capture.entries import taker_of
 from .capture.outputs import Output, at, in_form_of
 from .capture.passes import Arguments, ModuleCall
+from .capture.rates import NoDropoutError
 from .collector import Collector, active
 from .compiled import Compilable
 from .core import private
-from .core.checks import checked_integer, checked_samples, checked_seed
-from .core.masks import ROW_LIMIT, Masks
+from .core.checks import checked_integer, checked_samples
+from .core.masks import ROW_LIMIT, Masks, seed_tensor
 from .core.moments import Request, Results
 from .core.tolerance import Rule
 from .engine import Engine
 from .explain import explanation
+from .introspection import LikeModule
+from .methods import through_wrapper
+from .neighbours import with_neighbour
 from .prediction import prediction_of, with_noise
 from .scores import prediction_of_draws, with_scores
 from .settings import NAMES, Settings
-
-
-def arguments_of(x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    return Arguments(() if x is None and kwargs and not args else (x, *args), kwargs)
 
 
 def check_no_tolerance(kwargs: Mapping[str, Any]) -> None:
@@ -82,7 +84,10 @@ class MCDropout(Compilable):
         )
 
     def _configure(self, settings: Settings) -> None:
-        self._engine.check(self._module, settings)
+        try:
+            self._engine.check(self._module, settings)
+        except NoDropoutError as error:
+            raise with_neighbour(error, self, self._module) from None
         vars(self).update(_settings=settings)
 
     @property
@@ -104,12 +109,10 @@ class MCDropout(Compilable):
             leaves = [*private.tree_leaves(tuple(arguments)), *self.parameters()]
             first = next((x for x in leaves if isinstance(x, Tensor) and not x.is_meta), None)
         device = None if first is None else first.device
-        if seed is None:
-            seed = torch.randint(-(1 << 63), (1 << 63) - 1, (), device=device)
-        else:
-            seed = torch.full((), checked_seed(seed), dtype=torch.int64, device=device)
+        if seed is not None and private.is_exporting_to_onnx():
+            raise ValueError("in ONNX the runtime draws the masks, so they cannot follow a seed")
         row_offset = checked_integer("row_offset", row_offset, 0, ROW_LIMIT - 1)
-        return Masks(seed, row_offset, self._settings.shared_masks)
+        return Masks(seed_tensor(seed, device), row_offset, self._settings.shared_masks)
 
     def _collected_masks(self, arguments: Arguments, collector: Collector) -> Masks:
         if not torch.compiler.is_dynamo_compiling() or collector.as_tensors is None:
@@ -136,7 +139,10 @@ class MCDropout(Compilable):
         run = self._engine.run
         if private.is_under_dynamo():  # which has given up on this function
             run = torch.compiler.disable(run)
-        return run(self._module, self._settings, arguments, masks, request, needs_output, rule)
+        try:
+            return run(self._module, self._settings, arguments, masks, request, needs_output, rule)
+        except NoDropoutError as error:
+            raise with_neighbour(error, self, self._module) from None
 
     def _results(
         self,
@@ -164,7 +170,7 @@ class MCDropout(Compilable):
 
     def predict(
         self,
-        x: Any = None,
+        /,
         *args: Any,
         samples: int | None = None,
         seed: int | None = None,
@@ -178,13 +184,13 @@ class MCDropout(Compilable):
         generator gives a new one. Row i gets the masks of row `row_offset + i`, so a data set's
         masks need not depend on how it is cut into batches.
         """
-        arguments, rule = arguments_of(x, args, kwargs), self._settings.rule(tolerance)
+        arguments, rule = Arguments(args, kwargs), self._settings.rule(tolerance)
         results = self._results(arguments, samples, seed, row_offset, False, rule)
         return self._in_form(results, False)
 
     def sample(
         self,
-        x: Any = None,
+        /,
         *args: Any,
         samples: int | None = None,
         seed: int | None = None,
@@ -196,12 +202,12 @@ class MCDropout(Compilable):
         No row stops early, whatever the head's tolerance.
         """
         check_no_tolerance(kwargs)
-        results = self._results(arguments_of(x, args, kwargs), samples, seed, row_offset, True)
+        results = self._results(Arguments(args, kwargs), samples, seed, row_offset, True)
         return self._in_form(results, True)
 
-    def explain(self, x: Any = None, *args: Any, **kwargs: Any) -> str:
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
         """Each source of randomness on this input, what runs once, and what takes the rest."""
-        arguments, engine = arguments_of(x, args, kwargs), self._engine
+        arguments, engine = Arguments(args, kwargs), self._engine
         masks = self._masks(arguments, 0, 0)
         call = ModuleCall(self._module, arguments, masks)
         bound = bind(call, engine.wishes(self._settings), engine.knowledge, explaining=True)
@@ -218,11 +224,13 @@ class MCDropout(Compilable):
         finally:
             bound.undo()
 
-    def forward(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+    @LikeModule
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """In eval mode, what the module returns, with the chosen score for each sampled output."""
-        arguments, collector = arguments_of(x, args, kwargs), active.collector
-        if self.training:
-            return self._module(*arguments.args, **kwargs)
+        arguments, collector = Arguments(args, kwargs), active.collector
+        is_eager = not torch.compiler.is_dynamo_compiling()
+        if (is_eager and taker_of(self._module)) or self.training:
+            return self._module(*args, **kwargs)
         if collector is None:
             masks, request = self._masks(arguments, None, 0), self._request(None, False)
             rule = self._settings.rule()
@@ -262,7 +270,11 @@ class MCDropout(Compilable):
     def __getattr__(self, name: str) -> Any:
         if name in NAMES and name not in private.children_of(self):
             return getattr(self._settings, name)
-        return super().__getattr__(name)
+        found = super().__getattr__(name)
+        if torch.compiler.is_dynamo_compiling() or type(found) is not types.MethodType:
+            return found
+        is_own = found.__self__ is self._module
+        return through_wrapper(self, name, found, self._engine.warn) if is_own else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in NAMES and not isinstance(value, nn.Module):

@@ -25,7 +25,7 @@ def _checked_rate(name: str, rate: Any) -> float | None:
     return None if rate is None else checked_fraction(name, rate, zero_allowed=True)
 
 
-def _checked_p(p: Any) -> P:
+def checked_p(p: Any) -> P:
     if not isinstance(p, Mapping):
         return _checked_rate("p", p)
     for pattern in p:
@@ -68,7 +68,7 @@ class Settings:
         if not isinstance(self.shared_masks, bool):
             raise TypeError(f"shared_masks is {self.shared_masks!r}; expected True or False")
         self.samples = checked_samples(self.samples)
-        self.p = _checked_p(self.p)
+        self.p = checked_p(self.p)
         if self.class_axis is not None:
             self.class_axis = checked_integer("class_axis", self.class_axis, -64, 63)
         self.confidence = checked_fraction("confidence", self.confidence, zero_allowed=False)

@@ -1,11 +1,12 @@
 """A module that stands in for another: the same weights, keys, attributes and items."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from torch import nn
 
 from .core import private
+from .introspection import shown_class
 
 AnyWrapper = TypeVar("AnyWrapper", bound="Wrapper")
 
@@ -20,6 +21,20 @@ class Wrapper(private.StandIn):
                 raise TypeError(f"module holds a {type(child).__name__}; wrap what is inside that")
         vars(self).update(_module=module, training=module.training)
         self._share_tables()
+
+    @property
+    def __class__(self) -> type[Any]:
+        module = vars(self).get("_module")
+        return type(self) if module is None else shown_class(type(self), type(module))  # type: ignore[arg-type]
+
+    @__class__.setter
+    def __class__(self, kind: type[Any]) -> None:
+        vars(object)["__class__"].__set__(self, kind)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if self.__class__ is type(self):
+            return super().__reduce_ex__(protocol)
+        return object.__new__, (type(self),), self.__getstate__()  # pickle's own way compares them
 
     def train(self: AnyWrapper, mode: bool = True) -> AnyWrapper:
         self._module.train(mode)
@@ -42,11 +57,20 @@ class Wrapper(private.StandIn):
                 raise
         return getattr(self._module, name)
 
+    def _is_own(self, name: str) -> bool:
+        return name.startswith("_") or name == "training" or hasattr(type(self), name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or name == "training" or hasattr(type(self), name):
+        if self._is_own(name):
             super().__setattr__(name, value)
         else:
             setattr(self._module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_own(name):
+            super().__delattr__(name)
+        else:
+            delattr(self._module, name)
 
     def __getitem__(self, index: Any) -> Any:
         return self._module[index]

@@ -194,6 +194,13 @@ for path in sys.argv[1:]:
     torch.manual_seed(1)
     torch.testing.assert_close(program(x), expected)
 """
+RUN_PACKAGE = """
+import torch, torch._inductor, mcdrop
+x, expected = torch.load("expected.pt")
+program = torch._inductor.aoti_load_package("model.pt2")
+torch.testing.assert_close(program(x)[0], expected)
+assert not torch.equal(program(x)[1], program(x)[1])
+"""
 
 
 def test_exported_programs_run_in_a_process_that_lacks_the_module(tmp_path):
@@ -208,6 +215,21 @@ def test_exported_programs_run_in_a_process_that_lacks_the_module(tmp_path):
         torch.export.save(program, paths[-1])
         torch.save([x := torch.randn(2, 3, 8), seeded(model, x).detach()], f"{paths[-1]}.pt")
     subprocess.run([sys.executable, "-c", RUN, *paths], check=True)
+
+
+def test_an_aotinductor_package_runs_in_a_process_that_lacks_the_module(tmp_path):
+    def forward(m, x):
+        pair = mcdrop.predict(m.recorded, x, seed=1), mcdrop.predict(m.plain, x.tanh(), seed=2)
+        return [one.std for one in pair], m.plain(x)
+
+    recorded = MCDropout(Custom(EXPORTED["a reshape"]), output="sigmoid", samples=9)
+    model = Net(forward, recorded=recorded, plain=FusedMCHead(chain(), output="softmax")).eval()
+    shapes = [{0: torch.export.Dim("rows")}]
+    program = torch.export.export(model, (torch.randn(5, 3, 8),), dynamic_shapes=shapes)
+    torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    with torch.no_grad():
+        torch.save([x := torch.randn(2, 3, 8), model(x)[0]], tmp_path / "expected.pt")
+    subprocess.run([sys.executable, "-c", RUN_PACKAGE], cwd=tmp_path, check=True)
 
 
 def test_what_cannot_be_exported_says_why():

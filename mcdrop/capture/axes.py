@@ -79,7 +79,8 @@ def _new_axis(trace: Trace, event: Event, position: int, axis: int, result: int)
     if name == "stack":
         given = call.read("tensors", dim=0)
         return axis + int(given.get("axis", given["dim"]) % new_rank <= axis)
-    if name in functions.RECURRENT and (position or result != event.results[0]):
+    is_recurrent = name in functions.RECURRENT | functions.QUANTISED_RECURRENT
+    if is_recurrent and (position or result != event.results[0]):
         return 1 if position == 0 and rank == 3 and axis < 2 else None  # of the final states
     if name in functions.WEIGHT_LAYERS:
         units = -1 if name == "linear" else functions.convolution_axis(name)

@@ -5,7 +5,7 @@ the module gives another trace, which is then studied in its turn.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,21 +20,24 @@ from ..run.route import GraphRoute
 from . import study, survey
 from .bound import Bound, Form, WithLoopGradients
 from .draws import Draws
-from .flags import Switch
+from .dropouts import Dropouts, Verdicts
 from .interceptor import Insertion
 from .layouts import site_layouts
 from .loop import Loop
 from .meanings import Lineage
 from .outputs import Choice, Output, at, choose
 from .passes import ModuleCall, Pass
-from .rates import NO_DROPOUT, P, Rates
+from .rates import NoDropoutError, P, Rates
 from .recorder import Recorder
 from .study import Finding
-from .switches import Kind, Verdict, audit, hidden_dropouts
+from .switches import Kind
 from .trace import Tracer
 
 MOST_PASSES = 8
-_UNKNOWN = Verdict(Kind.TRAINING)
+NO_FIXED_PLACE = (
+    "the module calls other functions on every pass, so the dropout that p adds has no fixed "
+    "place; put an nn.Dropout into it, or name its last layer in p"
+)
 
 
 class Wishes(NamedTuple):
@@ -72,23 +75,17 @@ class _Survey(NamedTuple):
 
 
 @dataclasses.dataclass
-class Knowledge:
+class Knowledge(Verdicts):
     """What a head's earlier calls have shown."""
 
-    verdicts: dict[Switch, Verdict] = dataclasses.field(default_factory=dict)
     findings: dict[Any, Finding] = dataclasses.field(default_factory=dict)
     """By a trace's outline, as is the next."""
     early_stops: dict[Any, bool] = dataclasses.field(default_factory=dict)
     surveys: dict[Any, _Survey] = dataclasses.field(default_factory=dict)
     """By the whole trace."""
-    # How the last call ended up making its pass, which is how the next one starts.
-    hidden: tuple[Insertion, ...] = ()
+    # As the last call ended up making its pass.
     added: tuple[Insertion, ...] = ()
-    frozen: Collection[int] = frozenset()
     copies_inputs: bool = False
-
-    def verdict(self, switch: Switch) -> Verdict:
-        return self.verdicts.get(switch, _UNKNOWN)
 
 
 def bind(
@@ -103,8 +100,7 @@ def bind(
     `explaining` puts the modules into the trace, and allows an output that no dropout reaches.
     """
     binder = _Binder(call, wishes, knowledge, recording, explaining)
-    call.frozen, call.copies_inputs = knowledge.frozen, knowledge.copies_inputs
-    call.output = wishes.output
+    call.output, call.copies_inputs = wishes.output, knowledge.copies_inputs
     study.check_scripts(call, thoroughly=False)
     call.initialise()
     for _ in range(MOST_PASSES):
@@ -115,13 +111,10 @@ def bind(
             if bound is None:
                 call.state.restore()
         if bound is not None:
-            knowledge.frozen, knowledge.copies_inputs = call.frozen, call.copies_inputs
-            knowledge.hidden, knowledge.added = binder.hidden, binder.added
+            binder.dropouts.keep()
+            knowledge.added, knowledge.copies_inputs = binder.added, call.copies_inputs
             return bound
-    raise RuntimeError(
-        "the module calls other functions on every pass, so the dropout that p adds has no fixed "
-        "place; put an nn.Dropout into it, or name its last layer in p"
-    )
+    raise RuntimeError(NO_FIXED_PLACE)
 
 
 class _Binder:
@@ -136,20 +129,9 @@ class _Binder:
         self._call, self._wishes, self._knowledge = call, wishes, knowledge
         self._records, self._explains = recording, explaining
         self._rates = Rates(wishes.p, call.module)
-        self.hidden, self.added = knowledge.hidden, knowledge.added
+        self.dropouts, self.added = Dropouts(call, self._rates, knowledge), knowledge.added
         self._passing: dict[Any, Finding] = {}
         """Findings that hold for this call only."""
-        self._is_audited = False
-        self._hiding: set[Switch] | None = None
-        """The switches behind which `hidden` has been looked for in this call."""
-
-    def _is_on(self, switch: Switch) -> bool:
-        kind = self._knowledge.verdict(switch).kind
-        if kind is Kind.DROPOUT or kind is Kind.TRAINING:
-            return kind is Kind.DROPOUT
-        module = switch.module()
-        is_wanted = kind is Kind.LAYER or id(module) in self._rates.named
-        return is_wanted and self._rates.of_module(module) != 0
 
     def _tracer(self, draws: Draws | None = None) -> Tracer:
         """For the real pass, or else for a trial with these draws."""
@@ -157,14 +139,14 @@ class _Binder:
             self._call.state,
             self._rates,
             draws or self._call.plain_draws,
-            self.hidden + self.added,
+            self.dropouts.hidden + self.added,
             recorder=Recorder() if self._records and draws is None else None,
             naming=self._explains or draws is not None,
         )
 
     def attempt(self) -> Bound | None:
         """Makes the real pass. Returns None if what it shows calls for another."""
-        done = self._call.run(self._tracer, self._is_on)
+        done = self._call.run(self._tracer, self.dropouts.is_on)
         tracer, recorder, trace = done.mode, done.mode.recorder, done.mode.trace
         trace.reads = done.reads
         kinds = [self._knowledge.verdict(one).kind for one, is_on in done.reads.items() if is_on]
@@ -186,7 +168,7 @@ class _Binder:
             if known
             else self._passing.get(outline) or self._knowledge.findings.get(outline)
         )
-        if not self._has_right_dropouts(bound, is_new=finding is None):
+        if not self.dropouts.were_right_in(bound, is_new=finding is None):
             return None
 
         if known is None:
@@ -213,31 +195,6 @@ class _Binder:
             early = study.stops_early(call, trace, lambda: self._tracer(call.plain_draws))
             remember(self._knowledge.early_stops, outline, early)
         return early
-
-    def _has_right_dropouts(self, bound: Bound, is_new: bool) -> bool:
-        """Finds out which switches are to be on, and whether the pass still stands."""
-        call, knowledge, reads = self._call, self._knowledge, bound.done.reads
-        before = call.frozen, self.hidden
-        if is_new and not self._is_audited:
-            self._is_audited = True
-            study.check_scripts(call, thoroughly=True)
-            if reads or call.frozen or call.overrides_train():
-                bound.undo()
-                call.find_frozen()
-            if reads or call.frozen != before[0]:
-                alive = {one: old for one, old in knowledge.verdicts.copy().items() if one.module()}
-                knowledge.verdicts = alive | audit(call, self._wishes.output)
-        if any(self._is_on(one) != answer for one, answer in reads.items()):
-            return False
-        hiding = {
-            one for one, on in reads.items() if not on and knowledge.verdict(one).hides_dropout
-        }
-        if hiding != self._hiding:
-            self._hiding, self.hidden = hiding, ()
-            if hiding:
-                bound.undo()
-                self.hidden = hidden_dropouts(call, self._wishes.output, self._is_on, hiding)
-        return before == (call.frozen, self.hidden) and not bound.is_undone
 
     def _added_dropouts(
         self, bound: Bound, lineage: Lineage, values: Sequence[int]
@@ -294,25 +251,11 @@ class _Binder:
             replayed = study.replayed_sample(raw.graph, raw.constants(recorder))
         bound.undo()
         return study.check(
-            self._call, done, self._tracer, self._is_on, layouts, outputs.choices, replayed
+            self._call, done, self._tracer, self.dropouts.is_on, layouts, outputs.choices, replayed
         )
 
     def _notes(self, done: Pass[Tracer], has_lost_examples: bool) -> list[str]:
-        notes, root = list[str](), self._call.module
-        for switch, is_on in done.reads.items():
-            kind, module = self._knowledge.verdict(switch).kind, switch.module()
-            rate = self._rates.of_module(module)
-            if kind is Kind.UNCLEAR and not is_on and rate != 0:
-                notes.append(
-                    f"{study.label_of(module, root)} makes random draws in train mode that could "
-                    "be dropout or augmentation, so they are off; "
-                    f"p={{{study.name_of(module, root)!r}: None}} turns them on"
-                )
-            elif is_on and kind is not Kind.DROPOUT and rate:
-                notes.append(
-                    f"{study.label_of(module, root)} draws its own masks, so it is sampled at its "
-                    f"own rate and not at p={rate}"
-                )
+        notes = list(self.dropouts.notes(done.reads))
         if has_lost_examples and self._wishes.shared_masks:
             notes.append(
                 "the examples cannot be followed to every dropout, so shared_masks shares along "
@@ -323,9 +266,9 @@ class _Binder:
     def _choose_route(self, bound: Bound, outputs: _Outputs, known: _Survey) -> None:
         recorder, choices = bound.done.mode.recorder, outputs.choices
         unreached = [index for index in known.unreached if not choices[index].is_variance]
-        errors = [(index, NO_DROPOUT.format(choices[index])) for index in unreached]
+        errors = [(index, str(choices[index])) for index in unreached]
         if errors and known.recording and not self._explains:
-            raise ValueError(errors[0][1])
+            raise NoDropoutError(errors[0][1])
         dtypes = [tensor.dtype for tensor in outputs.tensors]
         bound.form = Form([choice.path for choice in choices], known.meanings, dtypes)
         bound.obstacle, bound.notes = known.obstacle, known.notes
@@ -359,8 +302,8 @@ class _Binder:
         return Loop(
             call=call,
             rates=self._rates,
-            is_on=self._is_on,
-            insertions=self.hidden + self.added,
+            is_on=self.dropouts.is_on,
+            insertions=self.dropouts.hidden + self.added,
             layouts=known.layouts,
             choices=choices,
             meanings=known.meanings,

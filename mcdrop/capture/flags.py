@@ -5,7 +5,6 @@ threads get the real flag from it. The sampling thread gets an answer that depen
 question is asked, so that one `forward` can have its dropout on and its other train-only code off.
 """
 
-import collections
 import contextlib
 import sys
 import threading
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from .patches import patched
 
 # In these, torch's own layers ask only in order to switch their dropout, or never in order to.
 _DROPOUTS = (
@@ -104,38 +105,26 @@ class _Training:
             vars(module)["training"] = value
 
 
-_DESCRIPTOR, _lock = _Training(), threading.Lock()
-_passes = collections.Counter[type]()
-"""How many passes, in all threads, need the descriptor on each class."""
-_defaults: dict[type, Any] = {}
+_DESCRIPTOR = _Training()
 
 
 def _takes_descriptor(kind: type) -> bool:
     """Not if the class manages the flag in its own way."""
-    own = [vars(base)["training"] for base in kind.__mro__ if "training" in vars(base)]
-    is_managed = any(one is not _DESCRIPTOR and hasattr(one, "__get__") for one in own)
+    own = [vars(base).get("training") for base in kind.__mro__]
+    is_managed = any(one is not _DESCRIPTOR and hasattr(one, "__get__") for one in own if one)
     return not is_managed and not issubclass(kind, torch.jit.ScriptModule)
+
+
+def is_in_pass(module: nn.Module) -> bool:
+    return _thread.flags is not None and id(module) in _thread.flags.modules
 
 
 @contextlib.contextmanager
 def answering(flags: Flags) -> Iterator[None]:
-    with _lock:
-        kinds = list(filter(_takes_descriptor, set(map(type, flags.modules.values()))))
-        for kind in kinds:
-            if not _passes[kind]:
-                if "training" in vars(kind):
-                    _defaults[kind] = vars(kind)["training"]
-                kind.training = _DESCRIPTOR  # type: ignore[attr-defined]
-            _passes[kind] += 1
-    outer, _thread.flags = _thread.flags, flags
-    try:
-        yield
-    finally:
-        _thread.flags = outer
-        with _lock:
-            for kind in kinds:
-                _passes[kind] -= 1
-                if not _passes[kind]:
-                    del _passes[kind], kind.training  # type: ignore[attr-defined]
-                    if kind in _defaults:
-                        kind.training = _defaults.pop(kind)  # type: ignore[attr-defined]
+    kinds = filter(_takes_descriptor, set(map(type, flags.modules.values())))
+    with patched([(kind, "training") for kind in kinds], lambda *_: _DESCRIPTOR):
+        outer, _thread.flags = _thread.flags, flags
+        try:
+            yield
+        finally:
+            _thread.flags = outer

@@ -85,7 +85,7 @@ class Follower(Interceptor):
                 expected[place] = self._tensors[number]
             if len(given) == len(expected) and all(map(operator.is_, given, expected)):
                 entry = self._track.entries[self.position]
-                self._sites += type(entry.what) is Site
+                self.sites += type(entry.what) is Site
                 return self._advance(entry, None)
         if self._notes_spellings and self.position < len(self._track.entries):
             return self._noting(func, types, args, kwargs)

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from ..core.masks import Masks
+
 GENERATOR_TYPES = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 
 
@@ -44,6 +46,12 @@ def torch_generators(device: torch.device) -> list[Generator]:
     if device.type == "cuda":
         defaults.append(torch.cuda.default_generators[device.index])
     return [_adapted(source) for source in defaults]
+
+
+def seed_all(generators: list[Generator], masks: Masks, sample: int) -> None:
+    row = 0 if masks.shared else masks.row_offset
+    for number, generator in enumerate(generators):
+        generator.seed(masks.seed_for(-1 - number, masks.first_sample + sample, row))
 
 
 def _fingerprint(state: Any) -> bytes:

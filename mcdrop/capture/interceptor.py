@@ -118,9 +118,9 @@ class Interceptor(TorchFunctionMode):
         self.other_random = ""
         """A function that has drawn from torch's own generator."""
         self._draws, self._neutral = draws, neutral
-        self._depth, self._sites = 0, 0
+        self.sites, self._depth = 0, 0
         self._address: Address = ()
-        self._needs_addresses = bool(insertions or rates.common or neutral)
+        self._needs_addresses = bool(insertions or rates.common or rates.within or neutral)
         self._turns = collections.Counter[Address]()
         self._inserted: dict[Insertion, Tensor] = {}
         self._insert_at = {address for one in insertions for address, _ in one.uses}
@@ -244,9 +244,13 @@ class Interceptor(TorchFunctionMode):
         if at == 5:
             self.enter_sequence_layer(args[0], int(not args[8]))
         rate = self._rate(own, acts, RECURRENT_DROPOUT) if layers > 1 else 0
+        if name_of(function) in functions.QUANTISED_RECURRENT:  # no backward needs its train mode
+            args = *args[: at + 1], False, *args[at + 2 :]
         if rate and not self._neutral:
             drop = self._dropper(RECURRENT_DROPOUT, rate, own)
-            return self._within(inlined.recurrent, drop, function, *args)
+            return self._within(
+                inlined.recurrent, drop, functools.partial(function, **kwargs), *args
+            )
         first, *rest = self._ordinary(function, (*args[:at], 0.0, *args[at + 1 :]), kwargs)
         return self._dropped(first, RECURRENT_DROPOUT, rate, own), *rest
 
@@ -288,14 +292,15 @@ class Interceptor(TorchFunctionMode):
         return next(iter(running_modules(self.state.modules)), None)
 
     def _rate(self, own: float, acts: bool, name: str) -> float:
-        rate = self.rates.of_dropout(own, acts, self._module() if self.rates.named else None)
+        module = self._module() if self.rates.named or self.rates.within else None
+        rate = self.rates.of_dropout(own, acts, module)
         if not rate:
             self.skip(Site(Drop(0), name, own))
         return rate
 
     def _site(self, x: Tensor, operation: Drop | Noise, name: str, own: float, **more: bool) -> Any:
-        self._sites += 1
-        return self.draw(x, Site(operation._replace(site=self._sites - 1), name, own, **more))
+        self.sites += 1
+        return self.draw(x, Site(operation._replace(site=self.sites - 1), name, own, **more))
 
     def _dropped(self, x: Tensor, name: str, rate: float, own: float, added: bool = False) -> Any:
         drop = Drop(rate, mask_axes=_mask_axes(name, x.dim()), alpha="alpha" in name)
@@ -344,7 +349,7 @@ _HANDLERS = {
     **dict.fromkeys(functions.OTHER_RANDOM | {"rrelu", "rrelu_"}, Interceptor._other_random),
     **dict.fromkeys(inlined.NOISE, Interceptor._noise),
     **{name + end: Interceptor._dropout for name in _BY_UNIT | _BY_CHANNEL for end in ("", "_")},
-    **dict.fromkeys(functions.RECURRENT, Interceptor._recurrent),
+    **dict.fromkeys(functions.RECURRENT | functions.QUANTISED_RECURRENT, Interceptor._recurrent),
     **dict.fromkeys(
         functions.WEIGHT_LAYERS | functions.MATRIX_PRODUCTS | {"addmm"}, Interceptor._weight_layer
     ),
@@ -362,6 +367,8 @@ def handler_of(function: Any) -> Callable[..., Any] | None:
     name = name_of(function)
     if name in functions.METADATA or (name.startswith("is_") and name != "is_nonzero"):
         return None
+    if private.is_quantised_linear(function):
+        return Interceptor._weight_layer
     if private.is_foreign_operator(function):
         return Interceptor._ordinary  # another library's, whatever its name
     return _HANDLERS.get(name, Interceptor._ordinary)

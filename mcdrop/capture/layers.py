@@ -14,7 +14,7 @@ from ..core.meaning import Meaning, class_axis_of, output_of, softmax_axis
 from ..graph.chain import ACTIVATIONS, GELUS, Chain, Step
 from ..graph.graph import Graph, chain_graph
 from ..run.casts import cast_weight
-from .rates import NO_DROPOUT, sampling_rate
+from .rates import NoDropoutError, sampling_rate
 
 Entry = tuple[str, Any, int]
 """A step's name and value, and the axis of the units from the end. That is 0 if any will do."""
@@ -186,7 +186,7 @@ def _steps(entries: tuple[Entry, ...], p: float | None) -> tuple[Step, ...]:
             steps.append(Step(name, rate, sites))
             sites += 1
     if p != 0 and not sites:
-        raise ValueError(NO_DROPOUT.format("its output"))
+        raise NoDropoutError("its output")
     return tuple(steps)
 
 

@@ -17,11 +17,11 @@ from ..core.moments import Request, Results
 from ..run import first_use
 from .draws import Draws
 from .flags import Switch
-from .generators import generators_of, rewound, torch_generators
+from .generators import rewound, seed_all
 from .interceptor import Insertion, Interceptor
 from .outputs import Choice, at
 from .passes import ModuleCall
-from .rates import Rates
+from .rates import NoDropoutError, Rates
 from .state import State
 
 
@@ -42,7 +42,7 @@ class Loop(NamedTuple):
     """Those that the module draws from, by their places among Python's, its own and torch's."""
     rate: float | None = None
     must_vary: Sequence[tuple[int, str]] = ()
-    """Outputs that no draw is known to reach, each with the error to raise if none does."""
+    """Outputs that no draw is known to reach, each with its name in the error if none does."""
 
     def at_rate(self, rate: float) -> "Loop":
         return self._replace(rate=rate, must_vary=())
@@ -51,15 +51,12 @@ class Loop(NamedTuple):
         """Each sample of every output. A pass is undone when the caller has done with it."""
         call, source = self.call, Draws(masks, self.layouts, self.rate)
         new_mode = functools.partial(Interceptor, call.state, self.rates, source, self.insertions)
-        known = [*generators_of(call.state.generators), *torch_generators(call.device)]
-        used = [known[index] for index in self.generators]
+        used = [call.generators()[index] for index in self.generators]
         call.state.restore()
         with rewound(used):
             for index, sample in enumerate(samples):
                 source.samples = samples[index:]
-                for number, generator in enumerate(used):
-                    row = 0 if masks.shared else masks.row_offset
-                    generator.seed(masks.seed_for(-1 - number, masks.first_sample + sample, row))
+                seed_all(used, masks, sample)
                 try:
                     with as_in(self.autocast):
                         output = call.run(new_mode, self.is_on).output
@@ -89,8 +86,8 @@ class Loop(NamedTuple):
         constant = dict(() if masks.first_sample else self.must_vary)
         with torch.set_grad_enabled(self.grad_enabled):
             results = moments.summarise(chunks(), self.meanings, request)
-        for message in constant.values():
-            raise ValueError(message)
+        for name in constant.values():
+            raise NoDropoutError(name)
         return results
 
     def gradients(

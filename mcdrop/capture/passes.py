@@ -12,6 +12,7 @@ from ..core import private
 from ..core.masks import Masks
 from .draws import Draws
 from .flags import Flags, Switch, answering
+from .generators import Generator, generators_of, torch_generators
 from .interceptor import InputWritten, Interceptor, written_by
 from .outputs import Output, map_tensors, with_gaussians
 from .rates import Rates
@@ -43,7 +44,11 @@ def run_under(
 
 
 def run_module(
-    mode: TorchFunctionMode, flags: Flags, module: nn.Module, arguments: Arguments, output: Output
+    mode: TorchFunctionMode,
+    flags: Flags,
+    module: Callable[..., Any],
+    arguments: Arguments,
+    output: Output,
 ) -> tuple[Any, Any]:
     """What it returns, and that with its Gaussians split, which is a part of the pass."""
 
@@ -82,6 +87,8 @@ class ModuleCall:
         self.masks, self.device = masks, masks.seed.device
         self.plain_draws = Draws(masks, [], rate=0)
         self.module, self.arguments = private.compiled_module_of(module), arguments
+        self.function: Callable[..., Any] = self.module
+        """What a pass calls, which can also be a method of the module or of a part."""
         self.replacements = replacements or {}
         self.state = State(self.module, arguments, self.replacements.values())
         self.output: Output = None
@@ -121,7 +128,7 @@ class ModuleCall:
             args, kwargs = args[:1], {}
         try:
             with self.outer_mode:
-                both = run_module(mode, flags, self.module, Arguments(args, kwargs), self.output)
+                both = run_module(mode, flags, self.function, Arguments(args, kwargs), self.output)
             return Pass(mode, *both, flags.reads)
         except InputWritten:
             if self.copies_inputs:
@@ -145,9 +152,13 @@ class ModuleCall:
             flags = Flags(self.state.modules, (), never)
             arguments = Arguments(*map_tensors(Tensor.clone, tuple(self.arguments)))
             with torch.no_grad():
-                run_under(_Journal(self.state), flags, self.module, arguments)
+                run_under(_Journal(self.state), flags, self.function, arguments)
             self.state.restore()
             self.state = State(self.module, self.arguments, self.replacements.values())
+
+    def generators(self) -> list[Generator]:
+        """Python's, numpy's, the module's own and torch's."""
+        return [*generators_of(self.state.generators), *torch_generators(self.device)]
 
     def overrides_train(self) -> bool:
         return any(type(one).train is not nn.Module.train for one in self.state.modules.values())

@@ -117,7 +117,7 @@ class State:
 
     def _add_module(self, module: nn.Module) -> None:
         self.modules[id(module)] = module
-        for child in private.children_of(module).values():
+        for child in (private.unwrapped(module), *private.children_of(module).values()):
             if child is not None and id(child) not in self.modules:
                 self._add_module(child)
 

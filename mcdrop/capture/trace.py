@@ -159,7 +159,7 @@ class Tracer(Interceptor):
             ):
                 self.differentiable.append(operand)
             self.has_hidden_step |= (
-                origin == "unknown" and self._sites > 0 and private.is_fake(operand)
+                origin == "unknown" and self.sites > 0 and private.is_fake(operand)
             )
         return len(self.trace.values) - 1
 

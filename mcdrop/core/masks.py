@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import private
+from .checks import checked_seed
 from .layout import Layout
 from .native import _native, device_obstacle, stream_of
 
@@ -25,6 +26,13 @@ def threshold(rate: float) -> int:
 
 def rounded(rate: float) -> float:
     return threshold(rate) / LEVELS
+
+
+def seed_tensor(seed: int | None, device: torch.device | None) -> Tensor:
+    """Without a seed, torch's generator gives one."""
+    if seed is None:
+        return torch.randint(-(1 << 63), (1 << 63) - 1, (), device=device)
+    return torch.full((), checked_seed(seed), dtype=torch.int64, device=device)
 
 
 def check_rows(row_offset: int, rows: int) -> None:

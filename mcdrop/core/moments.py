@@ -79,7 +79,7 @@ class _Draws:
         return [self._all]
 
 
-class _Moments:
+class Moments:
     """Sums of the deviations from the first sample, so that equal samples give σ = 0 exactly.
 
     They are float64, in which no square of a float32 overflows, and a billion terms lose nothing.
@@ -90,7 +90,10 @@ class _Moments:
         wide = torch.float32 if first.is_mps else torch.float64  # MPS has no float64
         self._centre = first.nan_to_num(0, 0, 0).to(wide)
         self._sum, self._squares = torch.zeros_like(self._centre), torch.zeros_like(self._centre)
-        self._entropy = self._centre.new_zeros(())
+        has_entropy = meaning.output != "identity"
+        self._entropy = self._centre.new_zeros(
+            request.result_shapes(first.shape, meaning)[-1] if has_entropy else ()
+        )
         self._varies = torch.zeros_like(first, dtype=torch.bool)
 
     def add(self, values: Tensor) -> None:
@@ -105,6 +108,14 @@ class _Moments:
             self._varies |= (values != self._first).any(0)
         else:
             self._entropy = self._entropy + total(self._meaning.entropy(values)).to(self._sum)
+
+    def state(self) -> list[Tensor]:
+        """The first sample, and the sums."""
+        return [self._first, self._sum, self._squares, self._entropy, self._varies]
+
+    def resume(self, sums: Sequence[Tensor], count: int) -> None:
+        self._sum, self._squares, self._entropy, self._varies = (x.clone() for x in sums)
+        self._count = count
 
     def results(self) -> list[Tensor]:
         meaning, offset = self._meaning, self._sum / self._count
@@ -124,7 +135,7 @@ class _Moments:
 
 def total_in_torch(first: Tensor, meaning: Meaning, request: Request) -> Total:
     """For chunks like `first`, which is still to be added."""
-    return _Draws(first[0], request) if request.draws else _Moments(first[0], request, meaning)
+    return _Draws(first[0], request) if request.draws else Moments(first[0], request, meaning)
 
 
 def summarise(

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -102,6 +102,9 @@ class StandIn(nn.Module):
         hooks.pop(_OWN_HOOK, None)
         return {**vars(self), "_compiled_call_impl": None, "_load_state_dict_post_hooks": hooks}
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def _apply(self: AnyStandIn, *args: Any, **kwargs: Any) -> AnyStandIn:
         self._module._apply(*args, **kwargs)
         return self
@@ -115,6 +118,15 @@ class StandIn(nn.Module):
             f"DataParallel cannot copy a {type(self).__name__} to other devices; use "
             "DistributedDataParallel, or mcdrop.predict_dataset under torchrun"
         )
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return module._module if isinstance(module, StandIn) else module
+
+
+def modules_of(root: nn.Module) -> list[nn.Module]:
+    """As `root.modules()`, and those that one of them stands in for."""
+    return [own for one in root.modules() for own in dict.fromkeys([one, unwrapped(one)])]
 
 
 def _run_load_hooks(stand_in: StandIn, incompatible_keys: Any) -> None:
@@ -152,6 +164,10 @@ def has_own_dispatch(tensor: Tensor) -> bool:
 def is_foreign_operator(function: Any) -> bool:
     """Whether it is one of `torch.ops` outside aten: an extension's, or a quantised layer's."""
     return isinstance(function, OPERATORS) and not str(function).startswith("aten.")
+
+
+def is_quantised_linear(function: Any) -> bool:
+    return isinstance(function, OPERATORS) and str(function).startswith("quantized.linear")
 
 
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
@@ -226,6 +242,38 @@ def untraced() -> contextlib.AbstractContextManager[Any]:
     return disable_proxy_modes_tracing()
 
 
+def without_transforms(function: Callable[..., Any], *operands: Any) -> Any:
+    """Puts the operators that a function's vmap comes to into the program, and not the vmap."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    modes = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    try:
+        with untraced():
+            operators = make_fx(function)(*operands)
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+    return operators(*operands)
+
+
+def traced_loop(
+    goes_on: Callable[[Sequence[Tensor]], Tensor],
+    step: Callable[[Sequence[Tensor], Sequence[Any]], list[Tensor]],
+    state: Sequence[Tensor],
+    fixed: Sequence[Any],
+) -> Sequence[Tensor]:
+    """`torch.while_loop`, without the pass through dynamo that only simple functions survive."""
+    count = len(state)
+    return torch.ops.higher_order.while_loop(  # type: ignore[no-any-return]
+        lambda *values: goes_on(values[:count]),
+        lambda *values: tuple(step(values[:count], values[count:])),
+        tuple(state),
+        tuple(fixed),
+    )
+
+
 @contextlib.contextmanager
 def faking_any_tensor() -> Iterator[None]:
     """Lets real tensors meet fake ones, as those that a module holds outside its tables do."""
@@ -265,6 +313,11 @@ def at_trace_time(function: Function) -> Function:
 def is_exporting() -> bool:
     """In torch 2.11, dynamo takes `torch.compiler.is_exporting()` for true when it compiles too."""
     return bool(torch.compiler._is_exporting_flag)
+
+
+@at_trace_time
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def may_be_compiled() -> bool:

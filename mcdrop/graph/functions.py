@@ -9,6 +9,7 @@ WEIGHT_LAYERS = CONVOLUTIONS | {"linear"}
 MATRIX_PRODUCTS = frozenset({"matmul", "mm", "bmm"})
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 CELLS = frozenset(f"{name}_cell" for name in RECURRENT)
+QUANTISED_RECURRENT = frozenset({"quantized_lstm", "quantized_gru"})
 ATTENTION = "scaled_dot_product_attention"
 MULTI_HEAD_ATTENTION = "multi_head_attention_forward"
 

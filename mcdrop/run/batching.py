@@ -13,6 +13,13 @@ from ..graph.chain import ACTIVATIONS
 
 Compute = Callable[..., list[Tensor]]
 """From the operands of one sample to its results."""
+Way = Callable[[Compute, Sequence[Any], Sequence[bool]], list[Tensor]]
+"""Takes that, the operands, and which of them are sampled."""
+
+# vmap's rules for these leave a symbolic size symbolic. Those for norms and convolutions do not.
+_FOR_ANY_SIZES = functions.ELEMENTWISE | functions.RESHAPES | functions.PERMUTATIONS
+_FOR_ANY_SIZES |= functions.REDUCTIONS | functions.MATRIX_PRODUCTS
+_FOR_ANY_SIZES |= {"softmax", "log_softmax", "chunk", "unbind", "stack", "expand", "addmm", "to"}
 
 
 def one_by_one(compute: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
@@ -37,7 +44,7 @@ def _as_it_is(compute: Compute, operands: Sequence[Any], _: Sequence[bool]) -> l
     return compute(*operands)
 
 
-def _folded(axes: Sequence[int]) -> Callable[..., list[Tensor]]:
+def _folded(axes: Sequence[int]) -> Way:
     """Merges the samples with the batch, which is on `axes` in the first operands and results."""
 
     def run(compute: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
@@ -54,7 +61,7 @@ def _folded(axes: Sequence[int]) -> Callable[..., list[Tensor]]:
     return run
 
 
-def _attention(operands: Sequence[Any], sampled: Sequence[bool]) -> Callable[..., list[Tensor]]:
+def _attention(operands: Sequence[Any], sampled: Sequence[bool]) -> Way:
     query, *others = (x.shape[own:] for x, own in zip(operands, sampled))
     alike = [len(query) == len(other) > 2 and query[0] == other[0] for other in others]
     is_shared = (
@@ -65,12 +72,12 @@ def _attention(operands: Sequence[Any], sampled: Sequence[bool]) -> Callable[...
     return one_by_one
 
 
-def way_to_batch(
-    call: Call, operands: Sequence[Any], sampled: Sequence[bool]
-) -> Callable[[Compute, Sequence[Any], Sequence[bool]], list[Tensor]]:
+def way_to_batch(call: Call, operands: Sequence[Any], sampled: Sequence[bool]) -> Way:
     """vmap, but for the functions that it has no rule for, or that need none."""
     name = call.name
     if private.is_foreign_operator(call.function) or name in private.PACKING_FUNCTIONS:
+        return one_by_one
+    if any(isinstance(x, torch.ScriptObject) for x in operands):  # as quantised weights are
         return one_by_one
     if not all(type(x) in private.ORDINARY_TENSORS for x in operands if isinstance(x, Tensor)):
         return one_by_one
@@ -84,6 +91,38 @@ def way_to_batch(
         return vmapped
     axes = recurrent_batch_axes(call)
     return one_by_one if not axes or any(sampled[len(axes) :]) else _folded(axes)
+
+
+def _vmap_written_out(
+    compute: Compute, operands: Sequence[Any], sampled: Sequence[bool]
+) -> list[Tensor]:
+    return list(private.without_transforms(lambda *own: vmapped(compute, own, sampled), *operands))
+
+
+def _joined(call: Call) -> Way:
+    def run(_: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
+        count, given = len(operands[list(sampled).index(True)]), call.read("tensors", dim=0)
+        parts = [x if own else x.expand(count, *x.shape) for x, own in zip(operands, sampled)]
+        axis = given.get("axis", given["dim"])
+        return [torch.cat(parts, axis + (axis >= 0))]
+
+    return run
+
+
+def way_for_onnx(call: Call, operands: Sequence[Any], sampled: Sequence[bool]) -> Way:
+    """One that ties the program to no size, and leaves no vmap in it, which a loop cannot hold."""
+    name, way = call.name, way_to_batch(call, operands, sampled)
+    if way is not vmapped:
+        return way
+    if name == "layer_norm" and not any(sampled[1:]):
+        return _as_it_is
+    if name == "batch_norm" and dict(call.kwargs).get("training") is False and not any(sampled[1:]):
+        return _folded([0])
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if name == "cat" and len(tensors) == len(operands) and all(x.numel() for x in tensors):
+        return _joined(call)
+    is_slice = name == "__getitem__" and len(tensors) == 1
+    return _vmap_written_out if is_slice or name.rstrip("_") in _FOR_ANY_SIZES else one_by_one
 
 
 def recurrent_batch_axes(call: Call) -> list[int]:

@@ -59,6 +59,11 @@ def _sample(*arguments: Any) -> list[Tensor]:
 
 
 def _sample_fake(*arguments: Any) -> list[Tensor]:
+    if private.is_exporting_to_onnx():
+        raise RuntimeError(
+            "this program holds mcdrop's own operator, which ONNX lacks; give torch.onnx.export "
+            "the model itself, and not what torch.export or torch.compile made of it"
+        )
     plan, constants, _, request = _unpack(*arguments)
     return [tensor for result in plan.empty_results(constants, request) for tensor in result]
 
@@ -136,7 +141,7 @@ def arguments_of(
         tensors,
         masks.seed,
         more_rows,
-        sizes,
+        sizes or [0],  # AOTInductor would hand over an empty list as None
         is_size,
         text,
         True,

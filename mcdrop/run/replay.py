@@ -91,7 +91,10 @@ def after_plain_run(nodes: Sequence[Node], values: Values) -> Values:
 
 
 class Replay:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(
+        self, graph: Graph, way_to_batch: Callable[..., batching.Way] = batching.way_to_batch
+    ) -> None:
+        self._way_to_batch = way_to_batch
         self.graph, self._sampled = graph, set[int]()
         self.once, self.nodes = list[Node](), list[Node]()
         for node in _split_chains(graph):
@@ -216,7 +219,7 @@ class Replay:
         is_empty = any(isinstance(x, Tensor) and not x.numel() for x in operands)
         if count == 1 or is_empty or index in self._unbatched:
             return batching.one_by_one(compute, operands, sampled)
-        way = batching.way_to_batch(node.call, operands, sampled)
+        way = self._way_to_batch(node.call, operands, sampled)
         if way is not batching.vmapped:
             return way(compute, operands, sampled)
         try:

@@ -11,10 +11,12 @@ from ..core.masks import Masks
 from ..core.meaning import Meaning
 from ..core.moments import Request, Results
 from ..graph.graph import Graph, with_rate
-from . import ops
+from . import ops, standard
 from .gradients import gradients_of
 from .plan import plan_for
 from .program import Program
+
+EXPORTERS = "use torch.export, or torch.onnx.export without dynamo=False"
 
 
 class Route(Protocol):
@@ -137,8 +139,10 @@ def results_of(route: Route, masks: Masks, request: Request) -> Results:
         return route.run(tensors, masks, request)
     if private.is_traced():
         if private.is_jit_tracing():
-            raise RuntimeError("torch.jit cannot trace a sampling head; use torch.export")
+            raise RuntimeError(f"torch.jit cannot trace a sampling head; {EXPORTERS}")
         assert isinstance(route, GraphRoute)
+        if private.is_exporting_to_onnx():
+            return standard.results(route.graph, tensors, masks.shared, request)
         return ops.sample(route.graph, tensors, masks, request)
     flat = _Sampled.apply(route, masks, request, masks.seed, *tensors)
     return request.grouped(flat, route.meanings)
