@@ -208,7 +208,7 @@ def _bind_for_export(call: ModuleCall, wishes: Wishes) -> Bound:
             f"real tensors; {EXPORTERS}"
         )
     knowledge = Knowledge()
-    with private.untraced():
+    with private.untraced(), private.with_sizes_left_free():
         bind(call, wishes, knowledge).undo()
     bound = bind(call, wishes, knowledge)
     if bound.slow:

@@ -568,6 +568,21 @@ def check(seed):
     return "loop" if may_loop else "kernel" if head.fused else "replay"
 
 
+@torch.no_grad()
+def check_dropout_on(seed):
+    """Calls in a row, of a module that keeps no state."""
+    GLOBAL["scale"] = 1.0
+    network, p = Network(seed), [None, 0.3][seed % 2]
+    network.blocks = nn.ModuleList(b for b in network.blocks if not isinstance(b, Remembering))
+    network.ending, x = ENDINGS[0], torch.randn(2, 3, WIDTH)
+    with mcdrop.dropout_on(network, p=p, seed=seed):
+        got = [network(x.clone()) for _ in range(SAMPLES)]
+    masks = Masks(torch.tensor(seed), by_rule=True)
+    network.eval().truth(x, None, dry := Rule(masks, p))
+    expected = [network.truth(x, None, Rule(masks, p, one, dry.log)) for one in range(SAMPLES)]
+    torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-4)
+
+
 class WithoutDropout(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         return args[0] if func is F.dropout else func(*args, **kwargs or {})

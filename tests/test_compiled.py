@@ -184,6 +184,9 @@ EXPORTED = {
     "a tail": lambda m, x: m.b(m.drop(m.a(x).relu())).mean(1) / 2,
     "a reshape": lambda m, x: m.b(m.drop(x)).view(x.shape[0], -1),
     "a guard": lambda m, x: m.b(F.dropout(x * m.scale, 0.4) if m.training else x),
+    "a slice": lambda m, x: m.b(((y := m.drop(x))[:, 0].mul_(2), y)[1]),
+    "into the prefix": lambda m, x: ((y := m.a(x))[:, 0].add_(m.drop(x)[:, 1]), y)[1],
+    "depth": lambda m, x: m.b(m.drop(x)) * (torch.rand(len(x), 1, 1) < 0.5 if m.training else 1),
     "branches": lambda m, x: m.b((y := m.drop(x)) + m.a(y).mT.transpose(1, 2)[..., :8].add_(1)),
 }
 RUN = """

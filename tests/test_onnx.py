@@ -36,15 +36,15 @@ def convolutional():
 def with_views_and_norms():
     def forward(m, x):
         y = torch.cat([m.norm(m.drop(x)), x], 1).view(x.shape[0], 2, 8)
-        return m.last(m.other(y).transpose(1, 2)[:, 2:].mean(2))
+        return m.last(m.other(y).transpose(1, 2)[:, 2:].mean(2) + x[:, :6]).T.contiguous().T
 
     norms = {"norm": nn.BatchNorm1d(8), "other": nn.LayerNorm(8)}
     return Net(forward, drop=nn.Dropout(0.3), last=nn.Linear(6, 3), **norms)
 
 
 def recurrent():
-    layers = {"rnn": nn.LSTM(4, 8, 2, dropout=0.4, batch_first=True), "last": nn.Linear(8, 3)}
-    return Net(lambda m, x: m.last(m.rnn(x)[0][:, -1]), **layers)
+    layers = {"rnn": nn.LSTM(4, 8, 2, dropout=0.4), "last": nn.Linear(8, 3)}
+    return Net(lambda m, x: m.last(m.rnn(x.transpose(0, 1))[0][-1]), **layers)
 
 
 NETWORKS = {
@@ -71,7 +71,7 @@ def test_a_new_batch_size_has_the_statistics_of_a_loop(name):
     mean, std = run(x)
     assert_like(Prediction(mean, std, mean, mean), loop(module, lambda m: m(x).softmax(-1)))
     assert not torch.equal(run(x)[0], mean)
-    assert run(x[:1])[0].shape == mean[:1].shape
+    assert run(x[:1])[0].shape == module(x[:1]).shape
 
 
 @pytest.mark.parametrize("samples", [100, 300])

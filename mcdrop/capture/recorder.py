@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..core import autocast, private
 from ..graph import functions
-from ..graph.call import SLOT, Call, Operand
+from ..graph.call import SLOT, Call, Operand, tensors_in
 from ..graph.chain import describe
 from ..graph.graph import Drop, Node, Noise, Operation, Write
 
@@ -30,6 +30,11 @@ class _Geometry(NamedTuple):
         if tensor.layout != torch.strided or tensor.is_nested:
             return _Geometry((), (), id(tensor), tensor.dtype)
         return _Geometry(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
+
+    def is_same(self, other: "_Geometry") -> bool:
+        """For any values of symbolic sizes, which `==` would tie to those of the example."""
+        sizes = ([*one.shape, *one.strides, one.offset] for one in (self, other))
+        return self.dtype is other.dtype and private.are_always_equal(*sizes)
 
     def memory_order(self) -> list[int] | None:
         """The axes from the slowest to the fastest, if the tensor has no gaps and no overlaps."""
@@ -79,6 +84,9 @@ class Recorder:
         self._captured: dict[int, dict[int, int]] = {}
         """By the id of a storage, and then of a tensor: the constants that lie in it."""
         self._had_grad = torch.is_grad_enabled()
+        self._is_faking = private.is_faking()
+        self._roots: dict[int, Tensor] = {}
+        """Among fakes, the first tensor to fill each storage. Export may not know a view's base."""
 
     def key(self) -> tuple[Any, ...]:
         return *self.nodes, self.obstacle, *map(type, self.constants)
@@ -132,7 +140,9 @@ class Recorder:
         memory = self._memory_of(operand) if isinstance(operand, Tensor) else None
         if memory is None:
             return None
-        if self._had_grad and operand.requires_grad and private.has_custom_gradient(operand):
+        # To tell a view's history, torch may run operators, which export would write down.
+        has_history = self._had_grad and operand.requires_grad and not self._is_faking
+        if has_history and private.has_custom_gradient(operand):
             self.has_all_gradients = False
         known = memory.views.get(id(operand))
         if known is not None and known[0]() is operand:
@@ -177,7 +187,7 @@ class Recorder:
         return places
 
     def _read(self, memory: _Memory, view: Tensor) -> int:
-        is_root = _Geometry.of(view) == memory.root
+        is_root = _Geometry.of(view).is_same(memory.root)
         if is_root and memory.whole is not None:
             return memory.whole
         flat = Operand(self._flat(memory))
@@ -188,7 +198,7 @@ class Recorder:
     def _written(self, view: Tensor, value: int) -> None:
         memory = self._memory_of(view)
         assert memory is not None
-        if _Geometry.of(view) == memory.root:
+        if _Geometry.of(view).is_same(memory.root):
             memory.whole, memory.flat = value, None
         else:
             flat, places = Operand(self._flat(memory)), self._places(memory, view)
@@ -200,11 +210,9 @@ class Recorder:
 
     def _adopt(self, view: Tensor) -> None:
         """The memory of a constant is about to receive a sampled value."""
-        storage, root = private.storage_of(view), private.base_of(view)
-        if isinstance(storage, torch.UntypedStorage):
-            size = storage.nbytes() // view.itemsize
-            if private.example_size(size) != private.example_size(root.numel()):
-                root = root.as_strided((size,), (1,), 0)
+        root = self._roots.get(id(private.storage_of(view)), private.base_of(view))
+        if not _fills_its_memory(root):
+            root = root.as_strided((root.untyped_storage().nbytes() // root.itemsize,), (1,), 0)
         self._new_memory(root, self.constant(root))
 
     # What the tracer calls
@@ -212,6 +220,8 @@ class Recorder:
     def before(self, call: Call, operands: list[Any], written: list[Tensor]) -> _Pending | None:
         """Returns what `after` needs, if the call is to be recorded."""
         pending, name = None, call.name
+        for tensor in filter(_fills_its_memory, tensors_in(operands)) if self._is_faking else ():
+            self._roots.setdefault(id(private.storage_of(tensor)), tensor)
         if self._memories and not self.obstacle and name != "requires_grad_":
             data = functions.data_operands(name, len(operands))
             sampled = [i for i in data if self.sampled(operands[i]) is not None]
@@ -255,6 +265,13 @@ class Recorder:
             if isinstance(operation, Noise):
                 x = result.new_empty(()).expand(result.shape)
             self._bind(result, self._add(operation, [self.value_of(x)], event)[0])
+
+
+def _fills_its_memory(tensor: Tensor) -> bool:
+    storage, size = private.storage_of(tensor), tensor.numel() * tensor.itemsize
+    if not isinstance(storage, torch.UntypedStorage):
+        return True
+    return private.example_size(storage.nbytes()) == private.example_size(size)
 
 
 def _fits(source: Tensor, target: Tensor) -> bool:

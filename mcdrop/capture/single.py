@@ -176,6 +176,6 @@ class SingleSamples:
         added = [
             survey.added_dropouts(trace, Lineage(trace), values, rate, has_noise)
             for rate, values in ends
-            if rounded(rate)
+            if rounded(rate) and not survey.may_be_reached(trace, values)
         ]
         return tuple(dict.fromkeys(one for own in added for one in own))

@@ -147,7 +147,10 @@ def check(
     try:
         with rewound(generators) as moved:
             trial = call.run(lambda: new_tracer(draws), is_on)
-        sampled = [at(trial.output, choice.path).detach().clone() for choice in choices]
+        sampled = [at(trial.output, choice.path) for choice in choices]
+        for tensor in sampled:  # as in the real pass: it is an event if a view has written to it
+            trial.mode.value_of(tensor)
+        sampled = [tensor.detach().clone() for tensor in sampled]
     finally:
         call.state.restore()
     trace, recorder = trial.mode.trace, done.mode.recorder

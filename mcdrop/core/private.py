@@ -235,26 +235,43 @@ def example_size(size: Any) -> int:
     return 2 if hint is None else int(hint)
 
 
-def untraced() -> contextlib.AbstractContextManager[Any]:
-    """Keeps operators out of the program that is being exported."""
-    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+def are_always_equal(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    if not is_faking():
+        return sizes == others
+    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-    return disable_proxy_modes_tracing()
+    return statically_known_true(sym_eq(sizes, others))
+
+
+def with_sizes_left_free() -> contextlib.AbstractContextManager[Any]:
+    """What is asked of symbolic sizes in here puts no condition on the program's input."""
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Keeps operators out of the program that is being exported, and changes of autograd's mode."""
+    from torch.fx.experimental import proxy_tensor
+
+    with (
+        proxy_tensor.disable_proxy_modes_tracing(),
+        proxy_tensor._temp_remove_pre_dispatch_torch_function_mode(),
+    ):
+        yield
+
+
+def without_python_kernels() -> contextlib.AbstractContextManager[Any]:
+    """The ONNX exporter's for recurrent layers would tie later calls to the sizes of this one."""
+    return torch._C._DisablePythonDispatcher()
 
 
 def without_transforms(function: Callable[..., Any], *operands: Any) -> Any:
     """Puts the operators that a function's vmap comes to into the program, and not the vmap."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    modes = [
-        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-    ]
-    try:
-        with untraced():
-            operators = make_fx(function)(*operands)
-    finally:
-        for mode in reversed(modes):
-            torch._C._push_on_torch_function_stack(mode)
+    with untraced():
+        operators = make_fx(function)(*operands)
     return operators(*operands)
 
 

@@ -49,7 +49,7 @@ class _RuntimeMasks(NamedTuple):
 
 def _chunk(replay: Replay, shared: Values, masks: Any, size: int) -> list[Tensor]:
     drawn = replay.draw(shared, masks, range(size))
-    return [meaning.to_sample(x) for x, meaning in zip(drawn, replay.graph.meanings)]
+    return [meaning.to_sample(x).contiguous() for x, meaning in zip(drawn, replay.graph.meanings)]
 
 
 def _in_a_loop(
@@ -84,7 +84,8 @@ def _in_a_loop(
         lambda state: state[0] < request.samples,
         step,
         carried(zeros[0].new_zeros((), dtype=torch.int64), empty),
-        [shared[number] for number in numbers],
+        # A loop's arguments may not share memory. In ONNX a clone costs nothing.
+        private.tree_map_only(Tensor, Tensor.clone, [shared[number] for number in numbers]),
     )
     return [total.results() for total in totals_of(state[: len(zeros)], state[len(zeros) :])]
 
@@ -105,7 +106,7 @@ def _chunk_size(
         ways.add(batching.way_for_onnx(*call))
         return batching.one_by_one
 
-    with private.untraced():
+    with private.untraced(), private.without_python_kernels():
         example, replay = list(map(_with_example_sizes, constants)), Replay(graph, noted)
         plan.empty_results(example, request)  # for its checks
         _chunk(replay, replay.start(example), masks, 2)
