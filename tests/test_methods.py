@@ -165,6 +165,14 @@ def test_a_change_inside_the_block_is_seen():
         assert model(x).unique().tolist() == [0, 4]
 
 
+def test_train_only_code_that_joins_a_dropout_between_blocks_stays_off():
+    model, x = Custom(lambda m, x: 1 * (m.inner(m.drop(x)) if m.training else x)), torch.ones(50, 8)
+    model.drop.p = 0.5
+    for model.inner in (lambda y: y, lambda y: y + 100):
+        with dropout_on(model):
+            assert model(x).unique().tolist() == [0, 2]
+
+
 def test_other_generators_follow_the_seed():
     model, x = Custom(lambda m, x: m.drop(x) + random.random() + torch.randint(99, ())), rows()
     results = []

@@ -19,6 +19,9 @@ class Taker(Protocol):
     modules: dict[int, nn.Module]
     """Those whose calls it takes, by id."""
 
+    def wants(self, module: nn.Module) -> bool:
+        """Whether it needs to see a call of that one now."""
+
     def take(
         self, module: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any: ...
@@ -44,7 +47,7 @@ class _Entry:
 
     def __get__(self, module: Any, owner: Any = None) -> Any:
         method, taker = self._function.__get__(module, owner), taker_of(module)
-        if taker is None:
+        if taker is None or not taker.wants(module):
             return method
         return functools.wraps(method)(functools.partial(taker.take, module, self._name, method))
 

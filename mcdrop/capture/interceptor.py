@@ -118,7 +118,7 @@ class Interceptor(TorchFunctionMode):
         self.other_random = ""
         """A function that has drawn from torch's own generator."""
         self._draws, self._neutral = draws, neutral
-        self.sites, self._depth = 0, 0
+        self.sites, self.calls, self._depth = 0, 0, 0
         self._address: Address = ()
         self._needs_addresses = bool(insertions or rates.common or rates.within or neutral)
         self._turns = collections.Counter[Address]()
@@ -134,6 +134,7 @@ class Interceptor(TorchFunctionMode):
             args, kwargs = private.tree_map_only(Tensor, self.replaced, (args, kwargs))
         if handler is None:
             return func(*args, **kwargs)
+        self.calls += 1
         if self._needs_addresses and not self._depth:
             line = name_of(func), *calling_line()
             self._turns[line] += 1

@@ -205,6 +205,15 @@ def emptied(returned: Any, output: Any, paths: Sequence[Path]) -> Any:
     return returned
 
 
+def with_own_containers(value: Any, is_shared: Callable[[Any], bool]) -> Any:
+    """With copies of the shared ones, such as a dict of features that was also the argument."""
+    entries = {} if isinstance(value, Tensor) else entries_of(value)
+    for key, entry in entries.items():
+        if (new := with_own_containers(entry, is_shared)) is not entry:
+            value = replaced(value, (key,), new)
+    return copy.copy(value) if entries and is_shared(value) else value
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Through tuples, lists and dicts. One with no tensor to change stays the same object."""
     if isinstance(value, Tensor):

@@ -14,7 +14,7 @@ from .draws import Draws
 from .flags import Flags, Switch, answering
 from .generators import Generator, generators_of, torch_generators
 from .interceptor import InputWritten, Interceptor, written_by
-from .outputs import Output, map_tensors, with_gaussians
+from .outputs import Output, map_tensors, with_gaussians, with_own_containers
 from .rates import Rates
 from .state import State
 
@@ -28,7 +28,7 @@ class Arguments(NamedTuple):
 
 class Pass(Generic[Mode]):
     def __init__(self, mode: Mode, returned: Any, output: Any, reads: dict[Switch, bool]) -> None:
-        """`output` is what was returned, with a mean and a variance for each Gaussian."""
+        """`output` is what was returned, with its Gaussians split. An undo leaves it alone."""
         self.mode, self.returned, self.output, self.reads = mode, returned, output, reads
 
 
@@ -128,8 +128,11 @@ class ModuleCall:
             args, kwargs = args[:1], {}
         try:
             with self.outer_mode:
-                both = run_module(mode, flags, self.function, Arguments(args, kwargs), self.output)
-            return Pass(mode, *both, flags.reads)
+                returned, output = run_module(
+                    mode, flags, self.function, Arguments(args, kwargs), self.output
+                )
+            output = with_own_containers(output, self.state.includes)
+            return Pass(mode, returned, output, flags.reads)
         except InputWritten:
             if self.copies_inputs:
                 raise RuntimeError(

@@ -42,6 +42,8 @@ class _Signs(NamedTuple):
     reads: Mapping[Switch, bool] = {}
     sites: int = 0
     heads: int = 0
+    calls: int = 0
+    """Of torch's functions. They count only where there is one of the above."""
 
 
 class _Recipe(NamedTuple):
@@ -61,6 +63,7 @@ class _Known(NamedTuple):
     verdicts: Verdicts
     outlines: dict[Any, bool]
     """Of the traces that have been audited."""
+    recipes: dict[Any, _Recipe]
 
 
 _known = weakref.WeakKeyDictionary[nn.Module, dict[Any, _Known]]()
@@ -86,10 +89,13 @@ class SingleSamples:
         self.calls = 0
         self.samples = 0
         """How many of the calls have drawn."""
-        self._recipes: dict[Any, _Recipe] = {}
+        self._settings = repr((vars(rates), heads))
         self._ends: list[tuple[Head, list[Tensor]]] = []
         """What each head has returned in the present pass."""
         self._warned: set[str] = set()
+
+    def wants(self, module: nn.Module) -> bool:
+        return id(module) in self._heads or not flags.is_in_pass(module)
 
     def take(
         self, module: nn.Module, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -116,20 +122,23 @@ class SingleSamples:
         call.initialise()
         # The first tensor has the examples. Others, such as a cache, may grow with every call.
         shapes = [x.shape for x in call.state.arguments.values()]
-        key = entry, *shapes[:1], *map(len, shapes)
-        recipe = self._recipes.get(key, _Recipe())
+        key = self._settings, *shapes[:1], *map(len, shapes)
+        known = _known.setdefault(self._model, {}).setdefault(entry, _Known(Verdicts(), {}, {}))
+        recipe = known.recipes.get(key, _Recipe())
         returned, signs = self._draw(call, recipe)
         if signs != recipe.signs:
             call.state.restore()
-            by_entry = _known.setdefault(self._model, {})
-            known = by_entry.setdefault(entry, _Known(Verdicts(), {}))
             recipe = self._study(call, known)
             if not known.verdicts.hidden:  # whose present rates only a trial shows
-                remember(self._recipes, key, recipe)
+                remember(known.recipes, key, recipe)
             returned, signs = self._draw(call, recipe)
         self.calls += 1
         self.samples += bool(signs.sites)
         return returned
+
+    def _signs(self, reads: dict[Switch, bool], mode: Interceptor) -> _Signs:
+        signs = _Signs(reads, mode.sites, len(self._ends))
+        return signs._replace(calls=mode.calls) if any(signs) else signs
 
     def _draw(self, call: ModuleCall, recipe: _Recipe) -> tuple[Any, _Signs]:
         draws, self._ends = Draws(self._masks, recipe.layouts), []
@@ -140,7 +149,7 @@ class SingleSamples:
             mode = Interceptor(call.state, self._rates, draws, recipe.insertions)
             answers = Flags(call.state.modules, recipe.frozen, recipe.is_on)
             returned = run_under(mode, answers, call.function, call.arguments)
-        return returned, _Signs(answers.reads, mode.sites, len(self._ends))
+        return returned, self._signs(answers.reads, mode)
 
     def _study(self, call: ModuleCall, known: _Known) -> _Recipe:
         dropouts, added = Dropouts(call, self._rates, known.verdicts), tuple[Insertion, ...]()
@@ -152,7 +161,7 @@ class SingleSamples:
             try:
                 with rewound(call.generators()) as moved:
                     done = call.run(tracer, dropouts.is_on)
-                signs, trace = _Signs(done.reads, done.mode.sites, len(self._ends)), done.mode.trace
+                signs, trace = self._signs(done.reads, done.mode), done.mode.trace
                 trace.reads, wanted = done.reads, self._added_dropouts(done)
                 outline = trace.outline()
                 are_right = dropouts.were_right_in(Bound(call, done), outline not in known.outlines)

@@ -199,6 +199,9 @@ class State:
         owners = [id(variable.owner) for variable in self._variables]
         return not keys.isdisjoint([*self._seen, *map(id, self._empty), *names, *owners])
 
+    def includes(self, container: Any) -> bool:
+        return id(container) in self._seen or id(container) in map(id, self._empty)
+
     def holds(self, storage: object) -> bool:
         """Whether that memory was there before the pass."""
         if self._storages is None:

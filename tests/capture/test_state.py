@@ -20,7 +20,7 @@ from spread import (
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
-from truth import Custom, assert_samples
+from truth import SAMPLES, SEED, Custom, assert_samples, true_samples
 
 import mcdrop
 from mcdrop import FusedMCHead, MCDropout
@@ -259,3 +259,21 @@ def test_an_input_is_not_written_through_numpy():
     module, x = Custom(forward).eval(), torch.zeros(3, 8)
     assert_samples(FusedMCHead(module, output="identity"), x, module)
     assert not x.any()
+
+
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+@torch.no_grad()
+def test_a_module_that_returns_its_argument_with_more_entries(kind):
+    def forward(m, features):
+        features["scores"] = m.b(m.drop(features["x"]))
+        return features
+
+    module, x = Custom(forward).eval(), torch.randn(3, 8)
+    head = mcdrop.MCDropout(module, output={"scores": "identity"}, samples=SAMPLES)
+    expected = true_samples(lambda x: module({"x": x})["scores"], x)
+    for _ in range(4):
+        torch.testing.assert_close(head.sample(kind(x=x), seed=SEED)["scores"], expected)
+        torch.manual_seed(1)
+        scores = head(kind(x=x))["scores"]
+        torch.manual_seed(1)
+        torch.testing.assert_close(scores, head.predict(kind(x=x))["scores"].mean)
