@@ -1,4 +1,4 @@
-"""Monte Carlo dropout for PyTorch at close to the price of one forward pass."""
+"""Fast Monte Carlo dropout for PyTorch."""
 
 import importlib
 from types import ModuleType
