@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .capture.entries import taker_of
 from .collector import Collector, active
 from .core import private
 from .core.checks import checked_integer, checked_seed
@@ -38,6 +39,8 @@ def collect(
         raise RuntimeError(
             "the model is in train mode, where heads do not sample; call model.eval()"
         )
+    if not torch.compiler.is_dynamo_compiling() and taker_of(model):
+        raise RuntimeError("inside dropout_on each call is one sample; predict outside the block")
     outer, active.collector = active.collector, collector
     try:
         collector.returned = model(*args, **kwargs)

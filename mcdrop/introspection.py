@@ -54,8 +54,9 @@ def shown_class(wrapper: type[nn.Module], module: type[nn.Module]) -> type[nn.Mo
     if issubclass(wrapper, module) or issubclass(module, torch.jit.ScriptModule):
         return wrapper
     takes_labels = any("label" in name for name in inspect.signature(module.forward).parameters)
-    if not takes_labels and not hasattr(module, "save_pretrained"):
+    is_pretrained = hasattr(module, "save_pretrained")
+    if not takes_labels and not is_pretrained:
         return wrapper
     # The wrapper comes first, so that a library which derives a class from this one still samples.
-    members = {"forward": _like_method(wrapper.forward, module.forward)}
-    return type(module.__name__, (wrapper, module), members)
+    bases = (wrapper, module) if is_pretrained else (wrapper,)
+    return type(module.__name__, bases, {"forward": _like_method(wrapper.forward, module.forward)})

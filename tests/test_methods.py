@@ -191,6 +191,12 @@ def test_a_compiled_model():
     torch.testing.assert_close(got, true_samples(model, x))
 
 
+def test_a_prediction_inside_the_block_is_an_error():
+    model = nn.Sequential(FusedMCHead(chain(), output="softmax")).eval()
+    with pytest.raises(RuntimeError, match="outside the block"), dropout_on(model):
+        mcdrop.predict(model, rows())
+
+
 def test_a_block_without_dropout_is_an_error():
     with pytest.raises(ValueError, match="no active dropout"), dropout_on(model := chain(0)):
         model(rows())

@@ -1,6 +1,5 @@
 """Exported to ONNX and run in onnxruntime, against plain loops in train mode."""
 
-import onnxruntime
 import pytest
 import torch
 from spread import Net, assert_like, bert, chain, loop, mean_and_log_variance, rows, two_heads
@@ -9,6 +8,8 @@ from truth import Custom
 
 import mcdrop
 from mcdrop import FusedMCHead, MCDropout, Prediction
+
+onnxruntime = pytest.importorskip("onnxruntime")
 
 
 def exported(head, example, fields=lambda result: result[:2], is_dynamic=True, **call):

@@ -34,7 +34,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def taker_of(module: nn.Module | None) -> Taker | None:
+def taker_of(module: object) -> Taker | None:
     for taker in reversed(_thread.takers):
         if id(module) in taker.modules:
             return taker

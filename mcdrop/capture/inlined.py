@@ -39,7 +39,7 @@ def attention(
     if attn_mask is None:
         return drop(scores.softmax(-1)) @ value
     if attn_mask.dtype is torch.bool:
-        attn_mask = torch.where(attn_mask, 0, -math.inf)
+        attn_mask = torch.where(attn_mask, 0.0, -math.inf)
     attn_mask = attn_mask.to(scores.dtype)
     # A query that may see no key gives zeros, as in torch.
     blind = attn_mask.isneginf().all(-1, keepdim=True)

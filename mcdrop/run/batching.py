@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core import private
 from ..graph import functions
+from ..graph.batched import with_rank
 from ..graph.call import Call
 from ..graph.chain import ACTIVATIONS
 
@@ -18,7 +19,7 @@ Way = Callable[[Compute, Sequence[Any], Sequence[bool]], list[Tensor]]
 
 # vmap's rules for these leave a symbolic size symbolic. Those for norms and convolutions do not.
 _FOR_ANY_SIZES = functions.ELEMENTWISE | functions.RESHAPES | functions.PERMUTATIONS
-_FOR_ANY_SIZES |= functions.REDUCTIONS | functions.MATRIX_PRODUCTS
+_FOR_ANY_SIZES |= functions.REDUCTIONS | {"mm", "bmm"}
 _FOR_ANY_SIZES |= {"softmax", "log_softmax", "chunk", "unbind", "stack", "expand", "addmm", "to"}
 
 
@@ -99,6 +100,11 @@ def _vmap_written_out(
     return list(private.without_transforms(lambda *own: vmapped(compute, own, sampled), *operands))
 
 
+def _broadcast(compute: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
+    rank = max(x.dim() - own for x, own in zip(operands, sampled) if isinstance(x, Tensor))
+    return compute(*(with_rank(x, rank) if own else x for x, own in zip(operands, sampled)))
+
+
 def _joined(call: Call) -> Way:
     def run(_: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
         count, given = len(operands[list(sampled).index(True)]), call.read("tensors", dim=0)
@@ -119,6 +125,9 @@ def way_for_onnx(call: Call, operands: Sequence[Any], sampled: Sequence[bool]) -
     if name == "batch_norm" and dict(call.kwargs).get("training") is False and not any(sampled[1:]):
         return _folded([0])
     tensors = [x for x in operands if isinstance(x, Tensor)]
+    if name == "matmul":
+        has_matrices = all(x.dim() - own > 1 for x, own in zip(operands, sampled))
+        return _broadcast if has_matrices else one_by_one
     if name == "cat" and len(tensors) == len(operands) and all(x.numel() for x in tensors):
         return _joined(call)
     is_slice = name == "__getitem__" and len(tensors) == 1

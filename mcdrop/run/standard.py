@@ -117,10 +117,8 @@ def _chunk_size(
 def results(graph: Graph, constants: Sequence[Any], shared: bool, request: Request) -> Results:
     constants = [x.detach() if isinstance(x, Tensor) else x for x in constants]
     masks = _RuntimeMasks(shared, next(x.device for x in constants if isinstance(x, Tensor)))
-    replay, size = (
-        Replay(graph, batching.way_for_onnx),
-        _chunk_size(graph, constants, masks, request),
-    )
+    replay = Replay(graph, batching.way_for_onnx)
+    size = _chunk_size(graph, constants, masks, request)
     if size < request.samples and not request.draws:
         return _in_a_loop(replay, constants, masks, request, size)
     chunk = _chunk(replay, replay.start(constants), masks, request.samples)
