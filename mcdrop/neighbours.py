@@ -12,11 +12,12 @@ def _nearest_dropout(head: tuple[nn.Module, ...]) -> tuple[str, float] | None:
     """A module does not know its parent, but the collector can find the table that holds it."""
     for table in gc.get_referrers(*head):
         items = list(table.items()) if isinstance(table, dict) else []
-        if not items or not all(isinstance(one, nn.Module | None) for _, one in items):
+        if not all(isinstance(one, nn.Module | None) for _, one in items):
             continue
-        place = next(index for index, (_, one) in enumerate(items) if one in head)
+        places = [index for index, (_, one) in enumerate(items) if one in head]
         dropouts = [
             (abs(index - place), index, name, one.p)
+            for place in places
             for index, (name, one) in enumerate(items)
             if isinstance(one, private.DROPOUT) and one.p and one not in head
         ]

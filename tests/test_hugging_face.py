@@ -134,5 +134,6 @@ def test_the_error_points_to_a_dropout_just_outside_the_head():
     model.classifier = FusedMCHead(model.classifier, output="softmax")
     with pytest.raises(ValueError, match=r"no active dropout.*'dropout'.*p=0\.2 "):
         model.eval()(torch.ones(2, 3).long())
+    as_a_key = dict.fromkeys([nn.Linear(2, 2)])
     with pytest.raises(ValueError, match=r"its last weight layer$"):
-        FusedMCHead(nn.Linear(2, 2), output="softmax")
+        FusedMCHead(*as_a_key, output="softmax")
