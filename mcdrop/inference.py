@@ -10,8 +10,8 @@ from torch import nn
 from .capture.entries import taker_of
 from .collector import Collector, active
 from .core import private
-from .core.checks import checked_integer, checked_seed
-from .core.masks import ROW_LIMIT
+from .core.checks import checked_integer
+from .core.masks import ROW_LIMIT, seed_tensor
 from .sampler import MCDropout, check_no_tolerance
 
 Model = Callable[..., Any]
@@ -71,8 +71,8 @@ def _results(
         return model.predict(*args, tolerance=collector.tolerance, **kwargs)
     if private.may_be_compiled() and not torch.compiler.is_compiling():
         offset = checked_integer("row_offset", row_offset, 0, ROW_LIMIT - 1)
-        own_seed = None if seed is None else _as_tensor(checked_seed(seed))
-        collector.as_tensors = own_seed, _as_tensor(offset)
+        own_seed = None if seed is None else seed_tensor(seed, torch.device("cpu"))
+        collector.as_tensors = own_seed, torch.full((), offset, dtype=torch.int64, device="cpu")
     found = collect(model, collector, args, kwargs)
     if len(found) == 1:
         return found[0][1]
@@ -115,7 +115,3 @@ def sample(
     """The T draws of the head inside the model, `[T, *shape]`, from the masks of `predict`."""
     check_no_tolerance(kwargs)
     return _results(model, Collector(samples, seed, row_offset, draws=True), args, kwargs)
-
-
-def _as_tensor(number: int) -> torch.Tensor:
-    return torch.full((), number, dtype=torch.int64, device="cpu")

@@ -20,7 +20,7 @@ from .run import first_use
 from .settings import checked_p
 from .wrapper import Wrapper
 
-_LAYERS = functions.WEIGHT_LAYERS | functions.RECURRENT | functions.CELLS | {"addmm", "dropout"}
+_LAYERS = functions.LAYERS_WITH_WEIGHTS | {"addmm", "dropout"}
 
 
 @contextlib.contextmanager
@@ -42,7 +42,7 @@ def dropout_on(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; expected an nn.Module")
     model, p = private.compiled_module_of(model), checked_p(p)
-    root = model._module if isinstance(model, Wrapper) else model
+    root = private.unwrapped(model)
     settings = {one._module: one._settings for one in model.modules() if isinstance(one, Wrapper)}
     if root in settings and p is None:
         p = settings[root].p

@@ -85,7 +85,7 @@ def _by_consumer(trace: Trace, index: int, places: dict[int, Place]) -> Place | 
         if other is None:
             reached.update(event.results)
             continue
-        if event.name in functions.WEIGHT_LAYERS | functions.RECURRENT | functions.CELLS:
+        if event.name in functions.LAYERS_WITH_WEIGHTS:
             return True
         place, met = places[other], trace.shape(own)
         axis = place.axis + len(met) - len(trace.shape(other))

@@ -121,5 +121,4 @@ def described(
 
 
 def has_weight_layer(trace: Trace) -> bool:
-    layers = functions.WEIGHT_LAYERS | functions.RECURRENT | functions.CELLS
-    return any(event.name in layers for event in trace.events)
+    return any(event.name in functions.LAYERS_WITH_WEIGHTS for event in trace.events)

@@ -56,7 +56,7 @@ class Batched(abc.ABC):
         return self
 
 
-def with_rank(x: Tensor, rank: int) -> Tensor:
+def _with_rank(x: Tensor, rank: int) -> Tensor:
     """A sampled tensor, with axes added after its samples so that it broadcasts as before."""
     return x if x.dim() > rank else x[(slice(None), *[None] * (rank + 1 - x.dim()))]
 
@@ -189,7 +189,7 @@ class Along(Batched):
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
         if self.data > 1:
-            operands = [with_rank(x, self.rank) if own else x for x, own in zip(operands, sampled)]
+            operands = [_with_rank(x, self.rank) if own else x for x, own in zip(operands, sampled)]
         return [self.call(*operands)]
 
     def sources(self, place: Place, result: Shape, operands: Sequence[Shape]) -> Sources:
@@ -207,7 +207,7 @@ class Product(Batched):
     label, is_fresh = "matmul", True
 
     def run(self, operands: list[Any], sampled: Sequence[bool], chunk: Chunk) -> list[Tensor]:
-        left, right = (with_rank(x, self.rank) if own else x for x, own in zip(operands, sampled))
+        left, right = (_with_rank(x, self.rank) if own else x for x, own in zip(operands, sampled))
         return [left @ right]
 
     def sources(self, place: Place, result: Shape, operands: Sequence[Shape]) -> Sources:

@@ -9,6 +9,7 @@ WEIGHT_LAYERS = CONVOLUTIONS | {"linear"}
 MATRIX_PRODUCTS = frozenset({"matmul", "mm", "bmm"})
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 CELLS = frozenset(f"{name}_cell" for name in RECURRENT)
+LAYERS_WITH_WEIGHTS = WEIGHT_LAYERS | RECURRENT | CELLS
 QUANTISED_RECURRENT = frozenset({"quantized_lstm", "quantized_gru"})
 ATTENTION = "scaled_dot_product_attention"
 MULTI_HEAD_ATTENTION = "multi_head_attention_forward"
@@ -65,6 +66,7 @@ IGNORE_FIRST_OPERAND = frozenset(
 )
 IGNORE_LATER_OPERANDS = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 
+_SIZED_BY_SHAPES = ELEMENTWISE | {ATTENTION, "gather", "index_select", "embedding"}
 # The shape of the result depends on the values of the first operand.
 SHAPED_BY_VALUES = frozenset(
     {"nonzero", "argwhere", "unique", "unique_consecutive", "bincount", "to_sparse"}
@@ -103,7 +105,7 @@ def data_operands(name: str, count: int) -> range:
 
 def may_be_sized_by(name: str, dtype: torch.dtype | None, rank: int) -> bool:
     """Whether the values of such an operand could decide the result's shape, as a mask's do."""
-    if dtype is None or name in ELEMENTWISE | {ATTENTION, "gather", "index_select", "embedding"}:
+    if dtype is None or name in _SIZED_BY_SHAPES:
         return False
     return rank == 0 or not dtype.is_floating_point
 

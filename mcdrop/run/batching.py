@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import private
 from ..graph import functions
-from ..graph.batched import with_rank
+from ..graph.batched import Chunk, Concatenate, Product
 from ..graph.call import Call
 from ..graph.chain import ACTIVATIONS
 
@@ -100,17 +100,10 @@ def _vmap_written_out(
     return list(private.without_transforms(lambda *own: vmapped(compute, own, sampled), *operands))
 
 
-def _broadcast(compute: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
-    rank = max(x.dim() - own for x, own in zip(operands, sampled) if isinstance(x, Tensor))
-    return compute(*(with_rank(x, rank) if own else x for x, own in zip(operands, sampled)))
-
-
-def _joined(call: Call) -> Way:
+def _as(operation: Concatenate | Product) -> Way:
     def run(_: Compute, operands: Sequence[Any], sampled: Sequence[bool]) -> list[Tensor]:
-        count, given = len(operands[list(sampled).index(True)]), call.read("tensors", dim=0)
-        parts = [x if own else x.expand(count, *x.shape) for x, own in zip(operands, sampled)]
-        axis = given.get("axis", given["dim"])
-        return [torch.cat(parts, axis + (axis >= 0))]
+        samples = range(len(operands[list(sampled).index(True)]))
+        return operation.run(list(operands), sampled, Chunk(None, samples))  # type: ignore[arg-type]
 
     return run
 
@@ -125,11 +118,12 @@ def way_for_onnx(call: Call, operands: Sequence[Any], sampled: Sequence[bool]) -
     if name == "batch_norm" and dict(call.kwargs).get("training") is False and not any(sampled[1:]):
         return _folded([0])
     tensors = [x for x in operands if isinstance(x, Tensor)]
+    ranks = [x.dim() - own for x, own in zip(operands, sampled) if isinstance(x, Tensor)]
     if name == "matmul":
-        has_matrices = all(x.dim() - own > 1 for x, own in zip(operands, sampled))
-        return _broadcast if has_matrices else one_by_one
+        return _as(Product(max(ranks))) if min(ranks) > 1 else one_by_one
     if name == "cat" and len(tensors) == len(operands) and all(x.numel() for x in tensors):
-        return _joined(call)
+        given = call.read("tensors", dim=0)
+        return _as(Concatenate(given.get("axis", given["dim"]) % ranks[0]))
     is_slice = name == "__getitem__" and len(tensors) == 1
     return _vmap_written_out if is_slice or name.rstrip("_") in _FOR_ANY_SIZES else one_by_one
 

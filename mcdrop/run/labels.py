@@ -17,7 +17,7 @@ def _is_weight_layer(node: DraftNode) -> bool:
     name = "matmul" if isinstance(node.operation, Product) else node.name
     has_weight = not all(x.is_sampled for x in node.inputs if x)
     is_product = name in functions.MATRIX_PRODUCTS | {"addmm", "einsum"} and has_weight
-    is_layer = name in functions.WEIGHT_LAYERS | functions.RECURRENT | functions.CELLS
+    is_layer = name in functions.LAYERS_WITH_WEIGHTS
     return is_layer or is_product or name.startswith("linear_")
 
 
